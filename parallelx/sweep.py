@@ -170,7 +170,7 @@ def job_digest(values: dict[str, Any]) -> str:
     A verdict stands only while those are unchanged. Take this before the job reads them.
     """
     files: list[Path] = []
-    for key in ("patch", "backend._target_", "task._target_", "optimizer._target_"):
+    for key in ("patch", "backend._target_", "task._target_", "optimizer._target_", "loss._target_"):
         if (top := re.split(r"[.:]", str(setting(values, key) or ""))[0]) not in ("", "parallelx", "torch"):
             files += [file for root in sys.path for file in _code_of(top, Path(root))]
     return _digest([values, input_stamps(values), stamps(files), _imported_code()])

@@ -128,6 +128,15 @@ def test_a_finished_job_runs_again_if_a_file_that_it_read_has_changed(tmp_path, 
     assert sweep.job_digest(values) != before
 
 
+def test_a_finished_job_runs_again_if_the_code_of_its_loss_has_changed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_losses.py").touch()
+    values = Config(loss={"_target_": "my_losses.focal"}).model_dump()
+    before = sweep.job_digest(values)
+    os.utime(tmp_path / "my_losses.py", (0, 0))
+    assert sweep.job_digest(values) != before
+
+
 def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):
     status, _ = command(f"-m {TINY} wandb.mode=disabled parallel.data=100000,1 sweep.fail_fast=true", tmp_path)
     (result,) = results(tmp_path)

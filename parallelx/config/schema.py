@@ -190,6 +190,11 @@ class LossConfig(Section):
     def is_dpo(self) -> bool:
         return self.target == "parallelx.losses.DPO"
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether it is the user's function of the model's output. DPO takes the place of the model's own loss."""
+        return self.target is not None and not self.is_dpo
+
 
 class AdapterConfig(Section):
     """The LoRA adapter that the model gets, if any."""
@@ -263,6 +268,11 @@ class DataConfig(Section):
     def has_source(self) -> bool:
         """Whether the rows are read from `path`."""
         return self.name in ("text", "chat", "dataset", "preference")
+
+    @property
+    def may_have_chats(self) -> bool:
+        """Whether a row may be a conversation, which the chat template renders."""
+        return self.name in ("chat", "dataset", "preference")
 
     @property
     def rows_together(self) -> int:
@@ -428,9 +438,7 @@ class Config(Section):
         """`task.seq_len`, or its default for this data and for a model with so many positions."""
         if self.task.seq_len:
             return self.task.seq_len
-        if self.data.name in ("chat", "dataset", "preference") or (
-            self.data.has_source and self.task.traits.streams_data
-        ):
+        if self.data.may_have_chats or (self.data.has_source and self.task.traits.streams_data):
             return min(_FULL_LENGTH, most_positions or _FULL_LENGTH)
         return _TINY_LENGTH if self.model.size == "tiny" else _SHORT_LENGTH
 

@@ -65,6 +65,7 @@ class Job:
     frozen: set[str] = field(default_factory=set)
     # Whether the ranks join each micro-batch's rows into one. The reference never does.
     is_padding_free: bool = False
+    # It is never read: pickling it tells the next phase what has been downloaded.
     downloads: Downloads = field(default_factory=Downloads)
 
     def __post_init__(self) -> None:
@@ -73,6 +74,11 @@ class Job:
     @property
     def parameters(self) -> int:
         return sum(self.sizes.values())
+
+    @property
+    def forwards_in_a_step(self) -> float:
+        """A training step's FLOP over its forward's. A matmul's backward is two more, or one for a frozen weight."""
+        return 3 - sum(self.sizes[name] for name in self.frozen) / self.parameters
 
     @property
     def dtype(self) -> torch.dtype:

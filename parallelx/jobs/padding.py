@@ -32,7 +32,7 @@ def _why_padded(job: Job, meta_model: Any) -> str | None:
         return f"{layout.name} divides the sequence"
     if config.compile.whole or config.compile.name == "cudagraphs":
         return "the model is compiled whole"
-    if config.loss.target and not config.loss.is_dpo:
+    if config.loss.is_custom:
         return "a custom loss expects outputs in the batch's shape"
     if config.patch and not config.task.padding_free:
         return "the patch may not keep concatenated rows apart; if it does, set task.padding_free=true"

@@ -53,7 +53,7 @@ def fingerprints(config: Config) -> dict[str, str]:
     if data.name == "dataset" and is_classifier(spec.model_class):
         # They come from all rows, also from those that a run has not reached.
         found[CLASSES] = f"{zlib.crc32(json.dumps(ClassLabels(spec.config).names).encode()):08x}"
-    if data.name in ("chat", "dataset"):
+    if data.may_have_chats:
         own = data.chat_template
         found[TEMPLATE] = _of_files([hub.as_path(own)] if own else _matching(folders, _TEMPLATES))
     return found

@@ -12,13 +12,14 @@ import torch
 from transformers.modeling_outputs import CausalLMOutput
 
 from parallelx.data.batch import REFERENCE_SCORES, Batch, ModelInputs
-from parallelx.jobs.job import Job, NamedTensors
+from parallelx.jobs.job import Job
 from parallelx.losses import DPO, scores_of
 from parallelx.models.structure import owner
 from parallelx.models.weights import weights_of
 from parallelx.models.whole import whole_model
 from parallelx.parallel.training.optimizer import INITIAL_LOSS_SCALE
 from parallelx.utils.memory import return_freed_memory
+from parallelx.utils.trees import NamedTensors
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.tensor_file import Readers

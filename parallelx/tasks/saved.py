@@ -22,7 +22,8 @@ from parallelx.checkpoint.replacing import final_name
 from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.data.tokenizer_differences import are_identical, encoding_difference, vocabulary_difference
 from parallelx.errors import first_line
-from parallelx.jobs.job import Export, Job, NamedTensors
+from parallelx.jobs.export import Export
+from parallelx.jobs.job import Job
 from parallelx.models import four_bit, lora
 from parallelx.models.calls import without_cache
 from parallelx.models.deferred import computed_once_per_call, copies_deferred, defer_only_blocks, values_of
@@ -35,7 +36,7 @@ from parallelx.models.whole import deferred_model, dequantised_model
 from parallelx.result import Check
 from parallelx.utils import progress
 from parallelx.utils.memory import is_out_of_memory
-from parallelx.utils.trees import raw_bytes
+from parallelx.utils.trees import NamedTensors, raw_bytes
 from parallelx.verdict.compare.distance import distance_between
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.compare.tolerance import Tolerance

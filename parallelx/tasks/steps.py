@@ -14,13 +14,14 @@ import torch
 from parallelx.backends.base import Engine, ResumableEngine
 from parallelx.checkpoint.reader import check_restored
 from parallelx.data.batch import REFERENCE_SCORES, ModelInputs
-from parallelx.jobs.job import Job, NamedTensors, Runner
+from parallelx.jobs.job import Job, Runner
 from parallelx.parallel.training.optimizer import learning_rates
 from parallelx.result import Check
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.reference_scores import check_reference_scores
 from parallelx.tasks.saved import Checksums, checksums_of
+from parallelx.utils.trees import NamedTensors
 from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.local import LocalReplay
@@ -144,7 +145,7 @@ def training_record(job: Job, observation: Observation, traces: dict[str, list[M
     record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
     first, last = record.steps[0], record.steps[-1]
     record.local, record.logit_sketch = steps.local, logit_sketch(job, steps.batches[last])
-    record.is_models_loss = job.config.loss.target is None or job.config.loss.is_dpo
+    record.is_models_loss = not job.config.loss.is_custom
     if steps.has_forward:
         sketch = logit_sketch(job, steps.batches[first])
         record.forward = record.call(first, FORWARD, outputs=observation.outputs(), logit_sketch=sketch)

@@ -170,6 +170,10 @@ def test_what_does_not_go_together_is_refused(dpo, overrides, words):
         dpo(overrides)
 
 
+def test_the_result_counts_the_batch_in_pairs(dpo):
+    assert dpo("dry_run=true").config["task"]["batch_size"] == 3
+
+
 def test_a_subclass_whose_code_would_not_run_is_refused():
     with pytest.raises(ConfigError, match="would not call it"):
         configured_loss(LossConfig(_target_="tests.planted.preferences.Squared"))

@@ -112,8 +112,13 @@ def test_task_train_does_not_resume_on_another_base(run):
     assert "the base model's weights" in run(f"{settings} task.resume=run/model hydra.run.dir=next").reason
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_path, is_large):
+def test_another_optimizer_is_refused_in_the_commands_words(run):
+    assert run("task.steps=1 verify=false").succeeded
+    refused(run, "task.steps=2 task.resume=run hydra.run.dir=later optimizer=sgd", "which SGD cannot use. Set the")
+
+
+@pytest.mark.parametrize(("data", "is_large"), [("chat", False), ("chat", True), ("preference", False)])
+def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_path, data, is_large):
     monkeypatch.setenv("PARALLELX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(input_fingerprints, "_WORTH_CACHING", 0 if is_large else 2**30)
     shutil.copytree(STORED / "lora/model", "adapter")
@@ -121,7 +126,7 @@ def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_
     def fingerprints(base="./base"):
         adapter = {"name": "lora", "path": "./adapter"}
         return input_fingerprints.fingerprints(
-            Config(model={"name_or_path": base}, adapter=adapter, data={"name": "chat"})
+            Config(model={"name_or_path": base}, adapter=adapter, data={"name": data})
         )
 
     def add_a_key(path):

@@ -1,10 +1,16 @@
 """A dry run's tokens, utilisation, time and checkpoint, each against a count that owes it nothing."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 from safetensors.torch import load_file
 
+from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.perf.estimating.totals import step_tokens
+from parallelx.jobs.phases import rank
 from parallelx.jobs.reporting.terminal import show_result
+from parallelx.verdict.reference.budget import ReferenceBudget
 from tests.data.samples import resolved, save_text_model
 from tests.finetune.samples import write_rows
 from tests.perf.test_prediction import unplanned
@@ -37,6 +43,16 @@ def test_tokens_utilisation_and_time_are_those_counted_by_hand(job, capsys):
     screen = capsys.readouterr().out
     for words in ("a step of 1,024 tokens", "% of peak FLOP/s", "90,000 steps in", "a checkpoint takes 20.9 MiB"):
         assert words in screen
+
+
+def test_the_measured_flops_leave_out_the_gradients_of_frozen_weights():
+    def flops(overrides):
+        job, _ = unplanned(f"model=gpt2 task=train device=cpu dry_run=false measure.repeats=1 {overrides}")
+        trial = Trial(Sealed(job), "", "", ReferenceBudget("cpu", "float32"))
+        with mock.patch.object(rank, "configure_torch"):
+            return rank.time_plain(trial, None, Sealed(SimpleNamespace(measurement=rank.Measurement()))).open().flops
+
+    assert flops("adapter=lora adapter.r=1") / flops("") == pytest.approx(2 / 3, rel=0.05)
 
 
 @pytest.mark.parametrize("pack", [False, True])

@@ -29,6 +29,12 @@ def test_a_gap_within_the_spread_is_a_tie():
     assert [entry.label for entry in group.ties] == ["single"]
 
 
+def test_groups_that_differ_in_their_loss_are_titled_by_that():
+    results = [make_result(config={"loss": {"beta": beta}}) for beta in (0.1, 0.5)]
+    results[1].work = "another"
+    assert [group.title.split()[-1] for group in group_results(results)] == ["loss.beta=0.1", "loss.beta=0.5"]
+
+
 def test_other_work_and_other_hardware_are_other_groups_with_telling_titles():
     longer, elsewhere = make_result(), make_result(model="bert")
     longer.work, longer.config["task"]["seq_len"] = "longer", 64

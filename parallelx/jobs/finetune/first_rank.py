@@ -70,11 +70,7 @@ class FirstRank:
     def receive(self, sidecar: str) -> Any:
         return self.call(lambda: self._sidecars[sidecar].receive(_raise_if_stopped))
 
-    def judge(self, request: Request) -> Any:
-        """Have rank 0's judge answer."""
-        return self.call(lambda: self._ask_judge(request))
-
-    def judge_together(self, request: Request | None) -> list[Any]:
+    def judge(self, request: Request | None) -> list[Any]:
         """Have the judge of each rank that has a request answer it. Returns those answers."""
         answers = []
         try:

@@ -240,7 +240,7 @@ class Trainer:
             self.journal.best_from = step.step
         self.journal.eval_position = position
         basis = [drawn.checksum, drawn.files_checksum, count, label_sum]
-        if self.job.loss_fn and not self.preferences:
+        if self.job.config.loss.is_custom:
             # A loss of the user's own may depend on which rows share a batch.
             basis += [self.job.config.task.batch_size, self.job.config.task.accumulate]
         self.journal.eval_checksum = zlib.crc32(repr(basis).encode())

@@ -112,6 +112,12 @@ def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:
             f"{found.checkpoint} was not trained with DPO, whose reference would be the model from before that run. "
             "Start a new run from its saved model, with model=FOLDER."
         )
+    before, now = (str(each.settings.get("optimizer._target_")).rpartition(".")[2] for each in (saved, identity))
+    if "optimizer._target_" in keys and before != now:
+        raise UserError(
+            f"{found.checkpoint} holds the optimizer state of {before}, which {now} cannot use. Set the optimizer "
+            "back, or start a new run from the saved model with model=FOLDER."
+        )
     if "data.add_tokens" in keys:
         raise UserError(
             f"The embeddings in {found.checkpoint} are for other added tokens, or for another order of them. Give "
@@ -126,7 +132,7 @@ def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:
         chosen = {TEMPLATE: "data.chat_template" in keys, WEIGHTS: "seed" in keys and not job.model.pretrained}
         _refuse_changes([name for name in changed if not chosen.get(name)], given)
     changes = f", with other settings: {identity.describe(keys, saved)}" if keys else ""
-    journal.note(f"The run resumes from {found.checkpoint}{changes}.")
+    journal.note(f"task.resume loaded {found.checkpoint}{changes}.")
     journal.best_from = journal.step + 1
     return Start(journal, found.checkpoint, is_chosen=True)
 

@@ -136,8 +136,10 @@ class StepVerifier:
 
     def ask_judge(self, function: Callable[..., T], *arguments: Any) -> T:
         """Have rank 0's judge call one of the functions in `judges`."""
-        memory.release_cache(self._worker.mesh.device)
-        answer, notes = self._first.judge(Request(function, arguments, self._worker.mesh.device))
+        mesh = self._worker.mesh
+        memory.release_cache(mesh.device)
+        request = Request(function, arguments, mesh.device) if mesh.world.rank == 0 else None
+        [(answer, notes)] = self._first.judge(request)
         self._journal.note(*notes)
         return answer
 
@@ -154,7 +156,7 @@ class StepVerifier:
             on_device = 1 if mesh.world.uses_nccl else len(judges)
             arguments = shared, steps, judges.index(rank), len(judges)
             request = Request(replay_share, arguments, mesh.device, on_device, len(judges))
-        by_judge, notes = zip(*self._first.judge_together(request), strict=True)
+        by_judge, notes = zip(*self._first.judge(request), strict=True)
         self._journal.note(*itertools.chain(*notes))
         if rank == 0:
             local = reports[0].observation.values[STEPS].local

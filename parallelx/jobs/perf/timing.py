@@ -120,15 +120,11 @@ def starved_seconds() -> float:
     return 0.0
 
 
-def training_flops(forward: Callable[[], object]) -> int:
-    """The FLOP of one forward and backward, taking the backward as twice the forward.
-
-    Recomputation is not the model's work, and is not counted.
-    """
+def count_flops(forward: Callable[[], object]) -> int:
     uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         forward()
-    return 3 * counter.get_total_flops()
+    return counter.get_total_flops()
 
 
 def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:

@@ -70,7 +70,7 @@ def prepare(
     if job.trains and batch_norms(meta_model):
         notes.append("Batch norm uses its running statistics, in the reference too, as batch statistics vary by rank.")
     example = job.workload.prompts or job.workload.example
-    shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
+    shown = config.task.model_copy(update={"batch_size": batch_rows(example) // config.data.rows_together})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
     metrics: dict[str, Any] = {"model_parameter_bytes": model_bytes(meta_model)}

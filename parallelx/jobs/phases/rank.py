@@ -18,7 +18,7 @@ from parallelx.jobs.components import backend_of, configure_torch, patch_of, tas
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.profiler import RankTrace, trace_step
-from parallelx.jobs.perf.timing import Timing, peak_flops, slowest, spread, time_work, training_flops, was_disturbed
+from parallelx.jobs.perf.timing import Timing, count_flops, peak_flops, slowest, spread, time_work, was_disturbed
 from parallelx.jobs.ranks.messages import Rank
 from parallelx.models.four_bit import held_bytes
 from parallelx.parallel.mesh import Mesh, start_process_group
@@ -45,7 +45,7 @@ class Measurement:
     examples: int = 0
     peak_memory_bytes: int = 0
     # What a training step needs, counted on the plain model; and what a rank's device can do in a second.
-    flops: int | None = None
+    flops: float | None = None
     peak_flops: float | None = None
 
     @property
@@ -327,5 +327,6 @@ def time_plain(
     work = {name: timed for name, timed in task.timed(run).items() if name == "step"}
     measurement = measure(work, job, Mesh(Layout(), torch.device(job.device_type)), seconds=seconds)
     if task.trains and not task.generates:
-        measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
+        forward = count_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
+        measurement.flops = job.forwards_in_a_step * forward
     return Sealed(measurement)

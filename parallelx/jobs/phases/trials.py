@@ -186,7 +186,7 @@ def _twin(job: Job, dtype: str, seed: int | None = None, seq_len: int | None = N
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
     config.task.padding_free = False
     config.adapter = config.adapter.model_copy(update={"path": None})
-    if config.data.name in ("chat", "dataset", "preference"):
+    if config.data.may_have_chats:
         # A twin has neither a processor nor room for a conversation. Its rows may not suit another loss.
         config.data, config.loss = DataConfig(), LossConfig()
     twin, meta_model = unplanned_job(config, spec_of(config), job.device_type, job.folder, job.scratch)

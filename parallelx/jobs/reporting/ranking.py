@@ -23,7 +23,7 @@ from parallelx.jobs.reporting.overrides import swept_keys, value_of
 from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed.
-WORK_SECTIONS = ("model", "task", "adapter", "optimizer", "data", "seed", "dtype")
+WORK_SECTIONS = ("model", "task", "adapter", "optimizer", "loss", "data", "seed", "dtype")
 DEFAULT_TOLERANCE = 0.1
 # A gap in speed up to this share is never a win.
 _NOISE = 0.02

@@ -32,13 +32,11 @@ def step_tokens(job: Job) -> int:
 
 def step_flops(job: Job, passes: list[Pass]) -> float:
     """The FLOP that one step needs on all devices together. Recomputation is not the model's work, and is left out."""
-    # A backward has two matmuls for each of the forward, or one beside frozen weights.
-    backward = 2 - sum(job.sizes[name] for name in job.frozen) / job.parameters
     total = 0.0
     for run in passes:
         forwards = 1.0
         if run.trains:
-            forwards += backward
+            forwards = job.forwards_in_a_step
         elif run.new_tokens:
             forwards += (run.new_tokens - 1) / run.length
         total += forwards * run.rows * float(run.trace.flops.sum())
