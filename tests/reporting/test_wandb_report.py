@@ -7,7 +7,7 @@ import pytest
 
 from parallelx.config.schema import WandbConfig
 from parallelx.jobs.reporting.cli import main
-from parallelx.jobs.reporting.wandb_run import log_result
+from parallelx.jobs.reporting.wandb_run import WandbRun
 from parallelx.result import Check, TrainStep, Verification
 from tests.reporting.samples import make_result, save_all, tuning_sweep
 from tests.reporting.wandb_files import read_run
@@ -17,7 +17,7 @@ pytest.importorskip("wandb_workspaces")
 
 def log_all(folder, results, mode):
     for result in save_all(folder, results):
-        log_result(result, result.folder, WandbConfig(mode=mode), group="sweep")
+        WandbRun(result.folder, WandbConfig(mode=mode), "sweep").finish(result)
     return results
 
 
@@ -109,7 +109,7 @@ def test_the_report_leads_with_the_winner_and_has_all_curves_in_one_panel(logged
     # The winner's other seed counts, although it has no run.
     logged = [results[0], results[-1]]
     for result in logged:
-        log_result(result, result.folder, WandbConfig(mode="online"), group="sweep")
+        WandbRun(result.folder, WandbConfig(mode="online"), "sweep").finish(result)
 
     assert main([str(tmp_path), "--wandb"]) == 0
     (report,) = logged_in.reports

@@ -21,7 +21,7 @@ AUTO = WandbConfig()
 
 def test_the_offline_file_holds_the_config_metrics_verdict_and_checks(server, tmp_path, capfd):
     result = make_result(tensor=2)
-    line = log_result(result, tmp_path, WandbConfig(tags=["nightly"]), group="sweep-1")
+    line = WandbRun(tmp_path, WandbConfig(tags=["nightly"]), "sweep-1").finish(result)
 
     run = read_run(tmp_path)
     assert run.finished and run.id == RunLink.load(tmp_path).id
@@ -42,7 +42,7 @@ def test_the_offline_file_holds_the_config_metrics_verdict_and_checks(server, tm
 def test_training_is_logged_step_by_step_beside_the_reference(server, tmp_path):
     result = make_result("fail", task="train", data=2)
     result.steps = [TrainStep(step, 1 / step, 1.5, reference_loss=2 / step) for step in range(1, 300)]
-    log_result(result, tmp_path, AUTO, group=None)
+    log_result(result, tmp_path, AUTO)
 
     run = read_run(tmp_path)
     logged = [(row["train/step"], row["train/loss"], row["train/reference_loss"]) for row in run.history]
@@ -58,7 +58,7 @@ def test_the_run_of_a_sweep_is_named_by_what_differs(server, tmp_path):
 
 def test_a_refused_job_with_an_invalid_config_gets_a_finished_run(server, tmp_path):
     config = {"model": {"name_or_path": "x" * 300}, "parallel": {"tensor": "two"}, "task": 3, "patch": "\udcff"}
-    log_result(Result("error", "Bad \udcff.", config=config), tmp_path, AUTO, group=None)
+    log_result(Result("error", "Bad \udcff.", config=config), tmp_path, AUTO)
     run = read_run(tmp_path)
     assert run.finished and run.summary["verdict"] == "error" and run.table("checks") == []
 
@@ -66,13 +66,13 @@ def test_a_refused_job_with_an_invalid_config_gets_a_finished_run(server, tmp_pa
 @pytest.mark.parametrize(("mode", "variable"), [("disabled", "online"), ("auto", "disabled")])
 def test_disabled_writes_nothing(server, tmp_path, monkeypatch, mode, variable):
     monkeypatch.setenv("WANDB_MODE", variable)
-    assert "disabled" in log_result(make_result(), tmp_path, WandbConfig(mode=mode), group=None)
+    assert "disabled" in log_result(make_result(), tmp_path, WandbConfig(mode=mode))
     assert list(tmp_path.iterdir()) == []
 
 
 def test_auto_is_online_with_a_key_in_netrc(server, tmp_path, capfd):
     Path(os.environ["NETRC"]).write_text(f"machine 127.0.0.1:{server.server_port} login user password {API_KEY}\n")
-    line = log_result(make_result(), tmp_path, AUTO, group=None)
+    line = log_result(make_result(), tmp_path, AUTO)
     link = RunLink.load(tmp_path)
     assert line == f"W&B: {server.url}/team/parallelx/runs/{link.id}"
     assert link.uploaded and server.finished_ids == {link.id}
@@ -83,12 +83,12 @@ def test_auto_is_online_with_a_key_in_netrc(server, tmp_path, capfd):
 
 def test_auto_respects_wandb_mode(logged_in, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert "offline" in log_result(make_result(), tmp_path, AUTO, group=None)
+    assert "offline" in log_result(make_result(), tmp_path, AUTO)
     assert logged_in.operations == []
 
 
 def test_online_without_a_key_is_offline_and_says_why(server, tmp_path):
-    assert "wandb login" in log_result(make_result(), tmp_path, WandbConfig(mode="online"), group=None)
+    assert "wandb login" in log_result(make_result(), tmp_path, WandbConfig(mode="online"))
     assert read_run(tmp_path).finished
 
 
@@ -96,9 +96,9 @@ def test_online_without_a_key_is_offline_and_says_why(server, tmp_path):
 def test_a_failing_server_costs_one_wait_and_no_run(logged_in, tmp_path, monkeypatch, capfd, status):
     monkeypatch.setattr(wandb_run, "CONNECT_SECONDS", 1.0)
     logged_in.failures[""] = status
-    assert "offline (" in log_result(make_result(), tmp_path / "first", AUTO, group=None)
+    assert "offline (" in log_result(make_result(), tmp_path / "first", AUTO)
     started = time.monotonic()
-    assert "offline (" in log_result(make_result(), tmp_path / "second", AUTO, group=None)
+    assert "offline (" in log_result(make_result(), tmp_path / "second", AUTO)
     assert time.monotonic() - started < 1
     assert [run.finished for run in read_runs(tmp_path)] == [True, True]
     assert capfd.readouterr() == ("", "")
@@ -107,21 +107,21 @@ def test_a_failing_server_costs_one_wait_and_no_run(logged_in, tmp_path, monkeyp
 def test_a_failure_half_way_leaves_one_whole_offline_run(logged_in, tmp_path, monkeypatch):
     answer = logged_in.answer
     monkeypatch.setattr(logged_in, "answer", lambda name, given: {} if name == "ArtifactType" else answer(name, given))
-    assert "offline (" in log_result(make_result(), tmp_path, AUTO, group=None)
+    assert "offline (" in log_result(make_result(), tmp_path, AUTO)
     assert read_run(tmp_path).table("checks")
 
 
 def test_a_stalled_upload_leaves_one_run_to_sync(logged_in, tmp_path, monkeypatch):
     monkeypatch.setattr(wandb_run, "UPLOAD_SECONDS", 1.0)
     logged_in.failures["file_stream"] = 503
-    assert "wandb sync --include-online" in log_result(make_result(), tmp_path, AUTO, group=None)
+    assert "wandb sync --include-online" in log_result(make_result(), tmp_path, AUTO)
     assert read_run(tmp_path).summary["verdict"] == "pass" and not RunLink.load(tmp_path).uploaded
 
 
 def test_trouble_is_a_line_and_never_an_exception(server, tmp_path):
-    assert "failed" in log_result(make_result(), tmp_path, WandbConfig(project="a/b"), group=None)
+    assert "failed" in log_result(make_result(), tmp_path, WandbConfig(project="a/b"))
     (tmp_path / "file").touch()
-    assert "failed" in log_result(make_result(), tmp_path / "file", AUTO, group=None)
+    assert "failed" in log_result(make_result(), tmp_path / "file", AUTO)
 
 
 def test_a_call_that_hangs_is_abandoned():
@@ -136,7 +136,7 @@ def test_a_sweep_keeps_open_files_and_objects_flat(server, tmp_path, caplog):
 
     def after(jobs: range) -> tuple[int, int, int]:
         for job in jobs:
-            log_result(make_result(), tmp_path / str(job), AUTO, group="sweep")
+            WandbRun(tmp_path / str(job), AUTO, "sweep").finish(make_result())
         gc.collect()
         return psutil.Process().num_fds(), psutil.Process().num_threads(), len(gc.get_objects())
 

@@ -281,9 +281,9 @@ class WandbRun:
             run.save(shutil.copy(timeline, run.dir), base_path=run.dir, policy="end")
 
 
-def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: str | None = None) -> str:
+def log_result(result: Result, folder: Path, settings: WandbConfig) -> str:
     """Log a result as a whole run, with its files in `folder`. Returns a line for the screen."""
-    return WandbRun(folder, settings, group).finish(result)
+    return WandbRun(folder, settings).finish(result)
 
 
 def _tail(value: str) -> str:
