@@ -22,8 +22,7 @@ from parallelx.checkpoint.replacing import final_name
 from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.data.tokenizer_differences import are_identical, encoding_difference, vocabulary_difference
 from parallelx.errors import first_line
-from parallelx.jobs.export import Export
-from parallelx.jobs.job import Job
+from parallelx.jobs.job import Export, Job
 from parallelx.models import four_bit, lora
 from parallelx.models.calls import without_cache
 from parallelx.models.deferred import computed_once_per_call, copies_deferred, defer_only_blocks, values_of
