@@ -20,13 +20,19 @@ def test_only_a_pass_with_a_valid_timing_is_ranked():
         ]
     )
     assert places(group) == {"tp2": 1, "single": 2, **dict.fromkeys(["dp2", "pp2", "tp4", "pp4", "dp4"])}
-    assert group.answer == "Fastest correct: tp2 (25 tokens/s, 1.25x the plain model)."
+    assert group.answer == "Fastest correct: tp2 (25 tokens/s, 1.25x one device)."
 
 
 def test_a_gap_within_the_spread_is_a_tie():
     noisy = make_result(step_seconds=0.55, metrics={"step_seconds_spread": 0.1})
     (group,) = group_results([noisy, make_result(tensor=2), make_result(step_seconds=0.6, data=2)])
     assert [entry.label for entry in group.ties] == ["single"]
+
+
+def test_groups_that_differ_in_their_loss_are_titled_by_that():
+    results = [make_result(config={"loss": {"beta": beta}}) for beta in (0.1, 0.5)]
+    results[1].work = "another"
+    assert [group.title.split()[-1] for group in group_results(results)] == ["loss.beta=0.1", "loss.beta=0.5"]
 
 
 def test_other_work_and_other_hardware_are_other_groups_with_telling_titles():

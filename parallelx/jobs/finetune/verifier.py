@@ -20,7 +20,7 @@ from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.finetune.judges import Request, judge_window, replay_share
 from parallelx.jobs.finetune.window import Window, ranks_near_the_first
 from parallelx.jobs.phases.rank import RankReport, RankWorker
-from parallelx.result import Check, Stepped, Verdict, Verification
+from parallelx.result import Check, Stepped, Verdict, Verification, why_undecided
 from parallelx.tasks.finetune import FIRST_STEPS, window_schedule
 from parallelx.tasks.steps import STEPS, RecordedSteps
 from parallelx.utils import memory, progress
@@ -136,8 +136,10 @@ class StepVerifier:
 
     def ask_judge(self, function: Callable[..., T], *arguments: Any) -> T:
         """Have rank 0's judge call one of the functions in `judges`."""
-        memory.release_cache(self._worker.mesh.device)
-        answer, notes = self._first.judge(Request(function, arguments, self._worker.mesh.device))
+        mesh = self._worker.mesh
+        memory.release_cache(mesh.device)
+        request = Request(function, arguments, mesh.device) if mesh.world.rank == 0 else None
+        [(answer, notes)] = self._first.judge(request)
         self._journal.note(*notes)
         return answer
 
@@ -154,7 +156,7 @@ class StepVerifier:
             on_device = 1 if mesh.world.uses_nccl else len(judges)
             arguments = shared, steps, judges.index(rank), len(judges)
             request = Request(replay_share, arguments, mesh.device, on_device, len(judges))
-        by_judge, notes = zip(*self._first.judge_together(request), strict=True)
+        by_judge, notes = zip(*self._first.judge(request), strict=True)
         self._journal.note(*itertools.chain(*notes))
         if rank == 0:
             local = reports[0].observation.values[STEPS].local
@@ -179,14 +181,15 @@ class StepVerifier:
         if verification.decided:
             journal.proved_setup, self._has_passed = self._setup, True
             return
-        noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
-        why = self.findings.undecided or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
-        reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
+        name = next((check.name for check in verification.checks if not check.decided), "numbers")
+        reason = (
+            f"Step {verification.steps[-1]} could not be verified. {self.findings.undecided or why_undecided(name)}"
+        )
         if not self.is_new_setup:
             journal.note(reason)
             return
         if journal.last_verified:
-            reason += " The earlier steps were proved under another layout, patch or device."
+            reason += " The earlier steps were verified under another layout, patch or device."
         raise RunEnded(reason, "unsupported" if self.findings.undecided else "error")
 
     def stop_at_non_finite_step(self, report: Stepped) -> None:
