@@ -103,7 +103,7 @@ def speed(folder: Path) -> str:
         rounds = [[seconds(layout, turn == 0), *map(seconds, rivals)] for turn in range(ROUNDS)]
         for at, rival in enumerate(rivals, 1):
             label = (
-                rival.label.replace("one rank", "the plain model on one core")
+                rival.label.replace("one rank", "the unsplit model on one core")
                 if isinstance(rival, Peer)
                 else f"`{rival}`"
             )

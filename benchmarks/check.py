@@ -70,10 +70,10 @@ def pretrained(folder: Path) -> str:
         for dtype in ("float32", "bfloat16"):
             result = check([*Script("").launch(), "train.py", trainer, dtype], folder)
             found = next((each for each in result.checks if each.name == "gradients"), None)
-            errors = f"{found.error:.1e} (limit {found.limit:.1e})" if found else "-"
+            errors = f"{found.error:.1e} (tolerance {found.limit:.1e})" if found else "-"
             rows.append([trainer, dtype, f"`{result.verdict}`", errors])
             print(rows[-1], result.reason or "", flush=True)
-    return table(["Script", "dtype", "Verdict", "Error of the gradient nearest its limit"], rows)
+    return table(["Script", "dtype", "Verdict", "Error of the gradient nearest its tolerance"], rows)
 
 
 def added_time(folder: Path) -> str:

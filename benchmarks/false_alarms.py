@@ -45,7 +45,7 @@ def main() -> int:
     long = sum(len(result.steps) >= 50 for result in results.values())
     text = (
         f"{tally(results)}, on seeds {seeds[0]} to {seeds[-1]}. Of them {mixtures} are 16-bit mixtures of experts, and "
-        f"{long} run 50 to 200 steps.\nThe check closest to its limit, at {closest[0]:.0%}, was `{closest[2]}` in "
+        f"{long} run 50 to 200 steps.\nThe check closest to its tolerance, at {closest[0]:.0%}, was `{closest[2]}` in "
         f"`{closest[1]}`."
     )
     others = [f"- `{name}`: {result.reason}" for name, result in results.items() if result.verdict != "pass"]

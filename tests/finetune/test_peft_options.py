@@ -33,7 +33,9 @@ def test_the_options_train_as_in_a_plain_script(tune, chat_model, layout):
     assert_loads_as_trained(result, *load_as_documented(result.folder / "model"))
 
 
-@breadth
+@pytest.mark.slow
+# In that case's second step the joined row is as long as the model is wide.
+@pytest.mark.sample("*parallel=tp2 dtype=bfloat16")
 @pytest.mark.parametrize(
     "overrides",
     [

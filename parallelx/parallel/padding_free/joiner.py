@@ -82,7 +82,7 @@ class RowJoiner:
             return watched
         if output.shape[:-1] == (1, rows.length):
             leading: tuple[int, ...] = (len(rows.lengths), rows.width)
-        elif output.shape[:-1] == (rows.length,):
+        elif output.shape[:-1] == (rows.length,) and rows.length not in self._weight_sizes:
             leading = (len(rows.lengths) * rows.width,)
         else:
             # The judge cannot tell the padding in other shapes, such as one with heads. The next output speaks for it.
@@ -106,6 +106,11 @@ class RowJoiner:
             some=some if watched.some else None,
             outline=torch.empty(*leading, output.shape[-1], device="meta"),
         )
+
+    @functools.cached_property
+    def _weight_sizes(self) -> set[int]:
+        """A matrix with so many rows need not be of tokens: DoRA, for one, runs its layers on an identity matrix."""
+        return {size for parameter in self._model.parameters() for size in parameter.shape}
 
     def _take_sizes(self, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         self.rows = self.labels = None
