@@ -10,6 +10,7 @@ import pytest
 from transformers import CONFIG_MAPPING
 
 import parallelx
+from parallelx.jobs.ranks.launcher import get_launcher
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["PARALLELX_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "parallelx")
@@ -48,6 +49,12 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # Otherwise each full collection walks through all of torch and transformers.
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _server():
+    """Start the ranks' fork server before a test sets HF_HUB_OFFLINE, which huggingface_hub reads only on import."""
+    get_launcher()
 
 
 @pytest.fixture

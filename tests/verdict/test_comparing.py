@@ -66,6 +66,17 @@ def test_a_difference_is_explained_only_when_it_is_plain(ours, words):
     assert words in found if words else found is None
 
 
+@pytest.mark.parametrize(
+    ("factor", "outcome"),
+    [(1 + 1e-5, "pass"), (1.005 + 1e-5, "pass"), (1.0025, "undecided"), (1.02, "undecided"), (1.06, "fail")],
+)
+def test_noisy_float32_gradients_are_decided_only_if_close_to_one_of_the_two_runs(factor, outcome):
+    truth = {str(number): random(100, seed=number) for number in range(9)}
+    noisy = {name: value * 1.005 for name, value in truth.items()}
+    check = judge_gradients({name: (value * factor).clone for name, value in truth.items()}, truth, noisy, FINE).check
+    assert ("fail" if not check.passed else "pass" if check.decided else "undecided") == outcome
+
+
 def test_one_noisy_gradient_says_so_and_widens_no_other_limit():
     truth = {str(number): random(100, seed=number) for number in range(9)}
     noisy = {name: value * (1.1 if name == "0" else 1 + 1e-6) for name, value in truth.items()}

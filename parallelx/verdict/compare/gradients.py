@@ -56,10 +56,11 @@ def judge_gradients(
     least = _GRADIENT_FLOOR * statistics.median([size for size in sizes.values() if size > 0] or [1.0])
     scales = {name: max(sizes.get(name, 0.0), least) for name in reversed([*truth, *sorted(actual.keys() - truth)])}
 
-    def error(name: str, gradient: torch.Tensor | None) -> float:
-        true = truth.get(name)
+    def error(name: str, gradient: torch.Tensor | None, expected: Tensors = truth) -> float:
+        true = expected.get(name)
         if gradient is None or true is None:
-            return (sizes.get(name, 0.0) if gradient is None else root_mean_square(gradient)) / scales[name]
+            present = true if gradient is None else gradient
+            return 0.0 if present is None else root_mean_square(present) / scales[name]
         if gradient.shape != true.shape:
             return math.inf
         pairs = zip(true.reshape(-1).split(_CHUNK), gradient.reshape(-1).split(_CHUNK), strict=True)
@@ -85,6 +86,16 @@ def judge_gradients(
             if not (wrong := [name for name in wrong if errors[name] > limits[name]]):
                 break
     too_noisy = [name for name in scales if limits[name] > tolerance.too_noisy]
+    resolution = max((limit for limit in limits.values() if limit <= tolerance.too_noisy), default=math.inf)
+    if not wrong and len(too_noisy) == len(scales) and not tolerance.is_coarse:
+        # torch's float32 cross-entropy alone can be this noisy, for a confident model on a CPU. Ranks that are more
+        # exact, or that share its error, still meet a limit that is tight enough to decide.
+        tight = tolerance.too_noisy / tolerance.multiple
+        shared = {name: error(name, actual[name]() if name in actual else None, noise_run) for name in scales}
+        closest = min(errors, shared, key=lambda each: max(each.values()))
+        if all(each <= tight for each in closest.values()):
+            resolution, too_noisy = max(limits.values()), []
+            errors, limits = closest, dict.fromkeys(scales, tight)
     shown = wrong[0] if wrong else max(scales, key=lambda name: errors[name] / limits[name])
     check = verdict_on("gradients", errors[shown], limits[shown], shown)
     if wrong:
@@ -100,7 +111,6 @@ def judge_gradients(
             check.detail += f", {len(too_noisy)} with too much rounding error to decide"
         check.decided = len(too_noisy) < len(scales)
     layers = [LayerError(name, errors[name], limits[name]) for name in scales]
-    resolution = max((limit for limit in limits.values() if limit <= tolerance.too_noisy), default=math.inf)
     return GradientVerdict(check, layers, typical, too_noisy, resolution)
 
 
