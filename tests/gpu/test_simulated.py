@@ -111,7 +111,7 @@ def test_a_16_bit_job_that_fills_its_gpus_has_its_logic_checked_on_a_twin(tiny, 
     # A rank has 1.6 MB of weights, and would have 3.3 MB in float32.
     monkeypatch.setenv("SIMULATED_GPU_BYTES", "2.6e6")
     result = passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16"))
-    assert check(result, "logits (tiny twin, float32)").decided
+    assert check(result, "logits (tiny model, float32)").decided
 
 
 def test_a_batch_sized_for_all_gpus_keeps_its_verdict_and_its_timings(tiny, monkeypatch):

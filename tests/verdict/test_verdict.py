@@ -169,9 +169,9 @@ def test_relu_training_is_also_checked_in_float64(tiny):
 def test_the_twin_answers_for_logic_where_the_wide_model_does_not_fit(tiny):
     overrides = "gpt2 parallel=tp2 task=forward dtype=bfloat16 reference_memory_gb=0.0004"
     result = passed(tiny(overrides))
-    assert any("tiny twin" in note for note in result.notes)
+    assert any("tiny model" in note for note in result.notes)
     faulty = tiny(f"{overrides} patch=tests.planted.jobs.off_by_a_thousandth")
-    assert failed_checks(faulty) == {"logits (tiny twin, float32)": "transformer.h.2.mlp"}
+    assert failed_checks(faulty) == {"logits (tiny model, float32)": "transformer.h.2.mlp"}
 
 
 def test_without_room_for_a_reference_there_is_no_pass(tiny):

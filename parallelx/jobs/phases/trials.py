@@ -134,7 +134,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
             if len(trials) == 2 and job.is_coarse:
                 refuse_if_disk_is_short(in_dtype(job, dtype), trials[-1].budget.disk_bytes(memory.free))
         else:
-            trials.append(_trial(_twin(job, dtype), [ReferenceBudget(job.device_type, "float64")], "tiny twin, "))
+            trials.append(_trial(_twin(job, dtype), [ReferenceBudget(job.device_type, "float64")], "tiny model, "))
             trials[-1].replaces_model = True
     return trials
 
