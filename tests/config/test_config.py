@@ -83,7 +83,7 @@ def test_model_config_keys_need_no_plus_and_allow_one():
 
 
 def test_the_docs_name_every_key():
-    pages = [(ROOT / "docs" / f"{name}.md").read_text() for name in ("configuration", "data")]
+    pages = [(ROOT / "docs" / f"{name}.md").read_text() for name in ("configuration", "data", "backends")]
     words = set(re.findall(r"\w+", " ".join(pages)))
     sections = Config().model_dump()
     keys = {*sections, *(key for section in sections.values() if isinstance(section, dict) for key in section)}

@@ -27,7 +27,7 @@ def test_settings_that_are_followed_get_no_note(notes):
 
 def test_settings_that_the_task_replaces_are_named_with_their_overrides(notes):
     said = notes({"do_sample": True, "temperature": 0.6, "max_length": 64})
-    assert "Set task.sample=true task.temperature=0.6 task.max_length=64." in said
+    assert "set task.sample=true task.temperature=0.6 task.max_length=64." in said
 
 
 def test_settings_in_a_config_that_transformers_passes_over_are_named(notes):
