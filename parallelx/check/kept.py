@@ -154,8 +154,8 @@ class RecordWriter:
         return Values(tuple(tensor.shape), sample, sample if tensor.numel() <= SAMPLED else self.keep(sketched(tensor)))
 
     def finish(self, run: KeptRun) -> None:
-        """JSON has no NaN or infinity, so they become None."""
-        body = json.loads(json.dumps(asdict(run)), parse_constant=lambda _: None)
+        """JSON has no NaN or infinity, so they are written as text, which reads back as a float."""
+        body = json.loads(json.dumps(asdict(run)), parse_constant=str)
         checksums = {"run": checksum_of(body), "tensors": checksum_of_file(self._file.path)}
         index = {"format": FORMAT, "checksums": checksums, "run": body}
         (self._folder / KEPT_INDEX).write_text(json.dumps(index) + "\n")

@@ -26,7 +26,7 @@ def test_two_models(name, tmp_path):
 @pytest.mark.sample(
     *("a mean of means in bfloat16", "a preference loss that depends on the split", "Adam for AdamW"),
     *("a resume that restarts the data", "a resume that drops the optimizer", "packed and padded", "TRL's DPO"),
-    *("batch norm under two splits", "rows without targets"),
+    *("batch norm under two splits", "rows without targets", "a NaN in A", "a NaN in both"),
 )
 @pytest.mark.parametrize("name", [*runs.DIFFERENT, *runs.EQUAL])
 def test_two_runs(name, tmp_path):

@@ -1,5 +1,6 @@
 """Two runs from top to bottom, step by step, in the order in which each step's data flows."""
 
+import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from parallelx.diff.runs.rows import RowPair, compare_modules, match_rows
 from parallelx.diff.runs.settings import compare_random_states, compare_settings
 from parallelx.diff.runs.targets import compare_targets
 from parallelx.diff.runs.updates import UpdateComparison, compare_first_state, compare_optimizers
-from parallelx.errors import UserError
+from parallelx.errors import NoReference, UserError
 from parallelx.models.settings import differing
 from parallelx.result import Check
 
@@ -58,8 +59,9 @@ class _Comparison:
         rows, are_all = match_rows(pair, found)
         starts_alike = not is_first or compare_first_weights(pair, found)
         agrees = False
+        drift = Drift.at(pair) if starts_alike and not self._has_parted else Drift()
+        self._has_parted = self._has_parted or self._has_overflowed(pair, rows, drift)
         if not self._has_parted:
-            drift = Drift.at(pair) if starts_alike else Drift()
             compare_modules(pair, rows, drift, found)
             if is_first:
                 _compare_own_outputs(pair, found)
@@ -72,6 +74,21 @@ class _Comparison:
             if not are_all:
                 found.note(f"From step {pair.number} on the rows differ, so gradients and updates were not compared.")
         self._is_first = False
+
+    def _has_overflowed(self, pair: StepPair, rows: list[RowPair], drift: Drift) -> bool:
+        """NaN and infinite gradients have no distance. In one run they are a difference, and in both a gap."""
+        places = {"A": pair.a.overflow_in(pair.one), "B": pair.b.overflow_in(pair.other)}
+        labels = [label for label, place in places.items() if place]
+        if len(labels) == 2:
+            self.found.gaps.append(
+                f"In step {pair.number} both runs' gradients are NaN or infinite, so nothing from there on is proved."
+            )
+        elif labels:
+            with contextlib.suppress(NoReference):
+                compare_modules(pair, rows, drift, self.found)
+            seen = f"it is NaN or infinite only in {labels[0]}"
+            self.found.differ("gradients", places[labels[0]] or "", seen, step=pair.number)
+        return bool(labels)
 
     def _compare_backward(self, pair: StepPair, rows: list[RowPair], drift: Drift) -> bool:
         found, targets = self.found, compare_targets(pair, rows, drift)

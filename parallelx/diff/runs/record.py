@@ -60,6 +60,11 @@ class Record:
     def read(self, ref: Ref) -> torch.Tensor:
         return self.stored(ref).double()
 
+    def overflow_in(self, step: KeptStep) -> str | None:
+        """The last parameter whose gradient is NaN or infinite, which is where the backward first made one."""
+        gradients = ((name, each.gradient) for name, each in reversed(step.parameters.items()) if each.gradient)
+        return next((name for name, each in gradients if not self.read(each.sketch).isfinite().all()), None)
+
     def updates_before(self, step: KeptStep) -> int | None:
         """How many updates the optimizer has counted when the step starts, if it counts them."""
         updates = [each.update for each in step.parameters.values() if each.update]

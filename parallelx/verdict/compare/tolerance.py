@@ -58,8 +58,8 @@ class Tolerance:
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):
             raise NoReference(
-                "The unsplit model itself overflows or gives NaN at this dtype, so there is nothing to compare with; "
-                "try dtype=bfloat16 or float32."
+                "The unsplit model itself overflows or gives NaN, so there is nothing to compare with. In training, "
+                "try a lower learning rate. In float16 or float64, try bfloat16 or float32."
             )
         return min(self.multiple * max(self.floor, *noises), self.ceiling)
 

@@ -102,6 +102,8 @@ DIFFERENT = {
         runs({"loss": "preference by the micro-batch's length"}, **_SPLIT), _TARGETS, "a row", _BY_SPLIT
     ),
     "a frozen layer": Pair(runs(frozen="model.layers.0.mlp"), "gradients", "layers.0.mlp", "trains only in A"),
+    "a NaN in A": Pair(runs({"nan_in": 1}, nan_in=None), "gradients", "lm_head", "step 2, it is NaN .* only in A"),
+    "a NaN in B": Pair(runs(nan_in=0), "gradients", "lm_head", "step 1, it is NaN .* only in B"),
     "clipping": Pair(runs(clip=0.5), "clipping", "threshold", "0.5"),
     "no clipping": Pair(runs(clip=None), "clipping", "threshold", "B does not"),
     "a warm-up": Pair(runs(warmup=3), "learning rates", "", "in step 1, lr is 0.0005 in A"),
@@ -135,6 +137,7 @@ EQUAL = {
     "a preference loss in bfloat16": Pair(runs(_PREFERENCE | _NARROW, **_SPLIT)),
     "TRL's DPO": Pair(scripts(_trl("dpo", 1, 8, 1), _trl("dpo", 2, 2, 2))),
     "TRL's DPO in bfloat16": Pair(scripts(_trl("dpo", 1, 8, 1), _trl("dpo", 2, 2, 2), "bfloat16")),
+    "a NaN in both": Pair(runs({"nan_in": 1}), verdict="partial", cause="step 2 both runs' gradients are NaN"),
     "a resume": Pair(resumed()),
     "a resume among the watched steps": Pair(resumed(both=_WITHOUT_DROPOUT, flags=["--steps=6"])),
     "a resume without the random state": Pair(resumed("random"), verdict="partial", cause="random state"),

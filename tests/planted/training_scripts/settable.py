@@ -15,7 +15,7 @@ DEFAULTS = {
     **{"accumulation": 1, "engine": "ddp", "dtype": "float32", "model": {}, "seed": 0, "wrapped": False},
     **{"loss": "model", "smoothing": 0.0, "packed": False, "first_row": 0, "longest": 99, "prompt": 0},
     **{"optimizer": "AdamW", "options": {}, "lr": 1e-3, "warmup": 2, "clip": 1.0, "frozen": None},
-    **{"batch_norm": False, "own_dropout": 0.0, "masks": True},
+    **{"batch_norm": False, "own_dropout": 0.0, "masks": True, "nan_in": None},
     # With `save`, it stops after that step. `resume` lists what it loads.
     **{"save": None, "resume": [], "saved_dtype": "float32"},
 }
@@ -113,7 +113,7 @@ for step in range(state["step"] if "data" in settings.resume else 0, 16):
     for start in range(rank * size, 8, ranks * size):
         with autocast(getattr(torch, settings.dtype)):
             loss = loss_of(batch_of(examples[start : start + size]), examples)
-        (loss * ranks).backward()
+        (loss * (torch.nan if step == settings.nan_in else ranks)).backward()
     if settings.loss == "summed late":
         torch._foreach_div_([each.grad for each in model.parameters()], float(targets(batch_of(examples))))
     if settings.clip:
