@@ -42,7 +42,7 @@ def test_it_marks_the_targets_and_counts_the_rows(show):
     assert status == 0, screen
     assert r"2+2<|im_end|>\n<|im_start|>assistant\n«[red]4\x1b[2J \«<|im_end|>»" in screen
     assert "\x1b" not in screen and "chat.jsonl, line 1" in screen
-    expected = {"rows": 2, "targets": len(ANSWER.encode()) + 1, "rows cut": 1, "rows skipped": 1}
+    expected = {"rows": 2, "targets": len(ANSWER.encode()) + 1, "rows truncated": 1, "rows skipped": 1}
     assert expected.items() <= counts(screen).items()
 
 

@@ -123,11 +123,11 @@ def _show_counts(screen: Screen, title: str, stream: BatchStream, most_rows: int
         "batches": batches,
         "tokens": tokens,
         "targets": targets,
-        "rows cut": end.rows_cut,
+        "rows truncated": end.rows_cut,
         "rows that lost targets": end.rows_with_cut_targets,
         "rows split": end.rows_split,
         "rows skipped": end.rows_without_targets,
-        "rows that teach <unk>": end.rows_with_unknown_targets,
+        "rows with <unk> targets": end.rows_with_unknown_targets,
     }
     extent = f", its first {most_rows:,} rows only" if end.rows_read == most_rows else ""
     screen.show(Text(f"{title} at task.seq_len={stream.encoder.length}{extent}", "bold"))
