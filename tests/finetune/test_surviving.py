@@ -51,6 +51,14 @@ def test_without_dropout_under_other_layouts(tune, tmp_path, more):
     assert resumed.output["losses"] == pytest.approx(passed(tune(overrides)).output["losses"], rel=1e-3)
 
 
+def test_a_stop_before_the_first_verification_says_that_nothing_was_saved(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "2")
+    with pytest.raises(KeyboardInterrupt):
+        tune(f"{RUN} parallel=dp2 hydra.run.dir={tmp_path}/run {FAULTS}.terminated")
+    assert any("none was saved" in note for note in Result.load(tmp_path / "run").notes)
+    assert not list(tmp_path.glob("run/checkpoints/step-*"))
+
+
 @pytest.mark.sample("job_terminated")
 @pytest.mark.parametrize("fault", ["job_terminated", "job_interrupted", "job_killed"])
 def test_the_same_command_finds_its_folder_and_its_wandb_run(tune, chat, tmp_path, fault):

@@ -117,6 +117,8 @@ class FinetuneRun:
         result.verdict, result.reason, result.traceback = ended.verdict, ended.reason, ended.traceback
         if outcome.was_interrupted:
             result.reason = f"The run was stopped after step {self.journal.step} of {self.journal.total_steps}."
+            if self._config.verify and not self.journal.last_verified and not self._checkpoints.steps():
+                result.notes.append("No step was verified yet, so none was saved. The same command starts again.")
             raise KeyboardInterrupt
         if result.verdict == "pass" and not self.journal.verifications:
             result.verdict, result.reason = "unverified", "All steps were taken with verify=false."
