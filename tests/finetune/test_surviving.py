@@ -122,11 +122,21 @@ def test_other_settings_or_data_are_refused_and_nothing_is_lost(tune, tmp_path):
     assert branch.output["losses"][:4] == first.output["losses"] and branch.steps[5].learning_rate == 0.001
 
 
+def test_a_stop_in_the_last_step_loses_none(tune, tmp_path):
+    overrides = f"parallel=dp2 task.steps=8 data.eval_path={tmp_path}/chat.jsonl"
+    resumable = f"{overrides} hydra.run.dir={tmp_path}/run"
+    with pytest.raises(KeyboardInterrupt):
+        tune(f"{resumable} {FAULTS}.terminated_on_every_rank")
+    ended, unbroken = passed(tune(resumable)), passed(tune(overrides))
+    assert "The run resumed from step 8." in ended.notes and 8 in ended.coverage.replayed_steps
+    assert all(ended.output[key] == unbroken.output[key] for key in ("losses", "eval_losses"))
+
+
 def test_no_model_goes_out_without_a_last_verification(tune, tmp_path):
     overrides = f"parallel=dp2 task.save_every=5 data.eval_path={tmp_path}/chat.jsonl hydra.run.dir={tmp_path}/run"
-    with pytest.raises(KeyboardInterrupt):
-        tune(f"{overrides} task.steps=8 {FAULTS}.terminated_with_a_fault")
-    assert [path.name for path in tmp_path.glob("run/checkpoints/step-*")] == ["step-5"]
+    assert tune(f"{overrides} task.steps=8 {FAULTS}.terminated_with_a_fault").verdict == "fail"
+    (suspect,) = tmp_path.glob("run/checkpoints/*step-*")
+    suspect.rename(suspect.with_name("step-5"))
     ended = passed(tune(f"{overrides} task.steps=5"))
     assert ended.coverage.replayed_steps == [1, 2, 3, 6] and ended.output["eval_steps"] == [0, 5]
 

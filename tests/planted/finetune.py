@@ -87,9 +87,13 @@ def terminated(model):
     _before_update(lambda: os.kill(os.getpid(), signal.SIGTERM), rank=1)
 
 
+def terminated_on_every_rank(model):
+    _before_update(lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
 def terminated_with_a_fault(model):
     scaled_mlp(model)
-    _before_update(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    terminated_on_every_rank(model)
 
 
 def _signal_job(number):

@@ -54,6 +54,8 @@ class FirstRank:
 
     def __init__(self, world: Group, sidecars: dict[str, Sidecar]) -> None:
         self._world, self._sidecars = world, sidecars
+        # Whether a signal cuts a verification short.
+        self.stops_verifying = True
 
     def call(self, work: Callable[[], T]) -> T:
         value: Any = None
@@ -84,7 +86,8 @@ class FirstRank:
 
     def _ask_judge(self, request: Request) -> Any:
         self._sidecars["judge"].send(request)
-        if isinstance(answer := self._sidecars["judge"].receive(_raise_if_stopped), Exception):
+        answer = self._sidecars["judge"].receive(_raise_if_stopped if self.stops_verifying else lambda: None)
+        if isinstance(answer, Exception):
             raise answer
         return answer
 

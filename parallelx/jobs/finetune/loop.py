@@ -31,6 +31,7 @@ from parallelx.losses import DPO
 from parallelx.result import Result, Stepped, TrainStep, Verification
 from parallelx.tasks.steps import StepResult, check_checkpoint, checksums_in, timed_step, update_rule
 from parallelx.utils import memory, progress, stopping
+from parallelx.utils.scopes import temporarily
 
 
 class _WrongExport(Exception):
@@ -130,15 +131,18 @@ class Trainer:
                 journal.note(drawn.note)
             with self.checkpointer.paused():
                 report = self.train_step(step, drawn)
-            # A checkpoint of the last step is ready for export, so none is saved before that step has its verdict.
-            with self.checkpointer.paused() if step == total else contextlib.nullcontext():
-                try:
+            try:
+                with contextlib.ExitStack() as last:
+                    if step == total:
+                        # Its checkpoint is ready for export, so a stop waits for its verdict and only then saves.
+                        last.enter_context(self.checkpointer.paused())
+                        last.enter_context(temporarily(self.first, stops_verifying=False))
                     self.stop_unless_finite(report, drawn.batch)
                     self.verifier.after_step(report)
-                    if self.should_evaluate(step):
-                        self.evaluate(report.step)
-                finally:
-                    self.report(report)
+                if self.should_evaluate(step):
+                    self.evaluate(report.step)
+            finally:
+                self.report(report)
             self.checkpointer.save_if_due()
         self.checkpointer.wait()
 
