@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import logging
 import os
 import signal
 import tempfile
@@ -180,6 +181,8 @@ def _compare_model(options: argparse.Namespace, form: str, scratch: Path, found:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # peft imports it for any adapter, and on some CPUs it then warns of a kernel that nothing here uses.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     settings = ModelConfig(trust_remote_code=_TRUST in options.keys, allow_pickle=_PICKLE in options.keys)
     names = {"A": options.a} | ({"B": options.b} if form == "two models" else {})
     models = [NamedModel.open(label, name, settings, options.base, scratch / label) for label, name in names.items()]

@@ -117,7 +117,10 @@ class OutputComparison:
         first.name = "modules"
         logits = call.outputs["logits"], truth.outputs["logits"], noisy.outputs["logits"]
         if self.a.meta.can_generate() and logits[0].shape == logits[1].shape and len(logits[0].shape) == 3:
-            judge.findings.add(_compare_top_tokens(logits, truth.mask, judge))
+            check = _compare_top_tokens(logits, truth.mask, judge)
+            if check.passed and self.weights.excused:
+                check.detail = "the same top tokens, once both have the same rounding of the weights"
+            judge.findings.add(check)
 
     def _rank(self, first: Outputs, second: Outputs, distance: str) -> None:
         is_reversed = bool(self.a.quantisation and not self.b.quantisation)

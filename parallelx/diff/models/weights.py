@@ -20,6 +20,8 @@ from parallelx.verdict.reference.reference import dtype_name
 
 # Of an adapter's update, the share that a merge in 16 bits may lose without a note, and without `partial`.
 _UNREMARKABLE_LOSS, _MOST_LOST = 0.1, 0.5
+# A merge that changes fewer values than this might change none, if it were summed in another order.
+_TELLING_CHANGES = 16
 
 
 @dataclass
@@ -58,6 +60,8 @@ def _compare(name: str, a: NamedModel, b: NamedModel, verdict: WeightVerdict) ->
         verdict.seen[name] = f"its shape is {tuple(one.values.shape)} in A, and {tuple(other.values.shape)} in B"
         return
     own = verdict.likenesses[name] = likeness(one, other, (_precision(one, a), _precision(other, b)))
+    if own.kind in ("rounded", "last bit") and _lacks_update(one, other, own.dtype):
+        own = verdict.likenesses[name] = Likeness("different", math.inf)
     if own.kind == "rounded" and (one.base is None) != (other.base is None):
         adapted, merged = (one, other) if other.base is None else (other, one)
         squared, along = _along_update(adapted, merged)
@@ -75,10 +79,14 @@ def _compare(name: str, a: NamedModel, b: NamedModel, verdict: WeightVerdict) ->
         verdict.seen[name] = None if verdict.seen else _merged_into_tie(name, a, b) or _explain(one, other)
 
 
-def _lacks_update(one: Weight, other: Weight) -> bool:
-    """Whether one side's weight is the other's without its adapter."""
-    pairs = ((one, other), (other, one))
-    return any(own.base is not None and own.base.float().equal(theirs.values.float()) for own, theirs in pairs)
+def _lacks_update(one: Weight, other: Weight, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether one side's weight is the other's without its adapter, which a merge in `dtype` would have changed."""
+    for adapted, plain in ((one, other), (other, one)):
+        if adapted.base is not None and adapted.base.to(plain.values.dtype).equal(plain.values):
+            base = adapted.base.to(dtype)
+            merged = (base.float() + (adapted.values.float() - adapted.base.float())).to(dtype)
+            return int((merged != base).sum()) >= _TELLING_CHANGES
+    return False
 
 
 def _precision(weight: Weight, model: NamedModel) -> torch.dtype:

@@ -157,6 +157,12 @@ def _not_merged(folder):
     return ["adapter", "base"]
 
 
+def _slight_and_not_merged(folder):
+    """The update is below bfloat16's rounding of all but the smallest weights."""
+    adapted(folder, model().bfloat16(), lora_alpha=0.01)
+    return ["adapter", "base"]
+
+
 def _as_mistral(folder: Path):
     set_keys(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=None)
 
@@ -238,6 +244,7 @@ DIFFERENT = {
     "a pruned weight": Pair(weight(_UP, lambda each: each * (each.abs() > 0.05)), "weights", _UP),
     "keys of a compiled model": Pair(copied(_renamed("_orig_mod.{}".format)), "weights", "embed_tokens", "_orig_mod"),
     "an adapter that was not merged": Pair(_not_merged, "weights", _QUERY, "without what A's adapter adds"),
+    "a slight adapter that was not merged": Pair(_slight_and_not_merged, "weights", _QUERY, "without what A's"),
     "merged with another alpha": Pair(
         merged(lambda used: set_keys(used / "adapter_config.json", lora_alpha=8), dtype=torch.bfloat16),
         *("weights", _QUERY, r"0\.(5|49)\d* times what A's adapter adds"),
@@ -269,6 +276,7 @@ EQUAL = {
     "Llama as Mistral": Pair(copied(_as_mistral, max_position_embeddings=4096)),
     "merged": Pair(merged()),
     "merged in bfloat16": Pair(merged(dtype=torch.bfloat16)),
+    "a slight adapter, merged": Pair(merged(base=lambda: model().bfloat16(), lora_alpha=0.01)),
     "merged in float16, and given first": Pair(merged(dtype=torch.float16, order=-1)),
     "DoRA, merged in bfloat16": Pair(merged(dtype=torch.bfloat16, use_dora=True)),
     "GPT-2 with rsLoRA, merged": Pair(merged(base=lambda: model("gpt2"), use_rslora=True, fan_in_fan_out=True)),
