@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 import parallelx
 from parallelx.errors import ConfigError
 from parallelx.result import DISTURBED
-from tests.finetune.samples import chat_tokenizer, chatml_loss, conversations
+from tests.finetune.samples import chat_tokenizer, chatml_loss, conversations, write_rows
 from tests.helpers import check, failed_checks, passed
 
 slow = pytest.mark.slow
@@ -221,3 +221,9 @@ def test_a_run_that_diverges_names_the_step(tune, verify):
 def test_keys_that_would_be_ignored_are_refused(job, overrides, message):
     with pytest.raises(ConfigError, match=message):
         job(overrides)
+
+
+def test_the_result_has_the_batch_size_that_was_set_although_a_row_is_skipped(tune, tmp_path):
+    long = [{"role": "user", "content": "why " * 200}, {"role": "assistant", "content": "because"}]
+    write_rows(tmp_path / "chat.jsonl", [{"messages": each} for each in [long, *conversations(7)]])
+    assert tune("task.seq_len=128 data.shuffle=false dry_run=true").config["task"]["batch_size"] == 4
