@@ -17,10 +17,10 @@ DISTURBED = "Other programs took the cores during timing"
 LOCATED = "the first module whose output differs"
 
 _SAMPLED = {
-    "positions": "the innermost modules at {:.1%} of the positions",
-    "branches": "the blocks' attention and MLP outputs at {:.1%} of the positions",
-    "blocks": "the outputs of {:.0%} of the blocks at all positions, and the others' at the sampled ones",
-    "logits": "the logits through a random projection to {:.1%} of their size",
+    "positions": "single layers' outputs at {:.1%} of the tokens",
+    "branches": "the blocks' attention and MLP outputs at {:.1%} of the tokens",
+    "blocks": "the outputs of {:.0%} of the blocks at all tokens, and the others' at the sampled ones",
+    "logits": "the logits as random sums, to {:.1%} of their size",
 }
 
 Verdict = Literal["pass", "partial", "fail", "unsupported", "error", "unverified"]
@@ -105,7 +105,7 @@ class Coverage:
                 noun = "parameters" if len(names) > 1 else "parameter"
                 notes.append(f"{len(names)} {noun} {what}, such as {names[0]}; see `coverage` in {FILE_NAME}.")
         if shares := [words.format(self.sampled[kind]) for kind, words in _SAMPLED.items() if kind in self.sampled]:
-            notes.append(f"Every row and block was compared, in part on samples: {'; '.join(shares)}.")
+            notes.append(f"To save disk and time, some values of each row were sampled: {'; '.join(shares)}.")
         return notes
 
 

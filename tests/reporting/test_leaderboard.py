@@ -181,9 +181,8 @@ def test_a_shell_reads_the_command_as_it_was_given():
     line = command_line(Result("pass", command=arguments))
     echoed = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True).stdout
     assert echoed.decode().split("\0")[1:-1] == arguments and line.isprintable()
-    assert (
-        command_line(Result("pass", command=["model.name_or_path='org/a-1'"])) == "parallelx model.name_or_path=org/a-1"
-    )
+    plain = Result("pass", command=["model.name_or_path='org/a-1'", "data.path='rows'"])
+    assert command_line(plain) == "parallelx model.name_or_path=org/a-1 data.path=rows"
 
 
 def test_the_swept_keys_are_those_of_the_experiment_and_the_command_line():

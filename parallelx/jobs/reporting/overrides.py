@@ -114,7 +114,7 @@ def repeat_hint(result: Result) -> str:
 def _shell_word(argument: str) -> str:
     """Quote an argument. A control character is spelled out in $'...', since a report would not show it."""
     key, _, value = argument.partition("=")
-    if key in PATH_KEYS and re.fullmatch(r"'[\w.-]*/[\w./-]+'", value):
+    if key in PATH_KEYS and re.fullmatch(r"'(?!null')[\w./-]+'", value, re.IGNORECASE):
         # parallelx added these quotes, and does so again where Hydra needs them.
         argument = f"{key}={value[1:-1]}"
     if text.one_line(argument) == argument:

@@ -96,7 +96,8 @@ def judge_gradients(
         if all(each <= tight for each in closest.values()):
             resolution, too_noisy = max(limits.values()), []
             errors, limits = closest, dict.fromkeys(scales, tight)
-    shown = wrong[0] if wrong else max(scales, key=lambda name: errors[name] / limits[name])
+    decided = [name for name in scales if name not in too_noisy] or list(scales)
+    shown = wrong[0] if wrong else max(decided, key=lambda name: errors[name] / limits[name])
     check = verdict_on("gradients", errors[shown], limits[shown], shown)
     if wrong:
         check.detail = f"{len(wrong)} of {len(scales)} parameters differ"
