@@ -15,8 +15,9 @@ import transformers
 PAGE = Path(__file__).parents[2] / "docs/checkpoints.md"
 
 
-def load_as_documented(folder):
-    whole, adapter, _ = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+def load_as_documented(folder, in_4_bits=False):
+    whole, adapter, qlora, _ = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    adapter = qlora if in_4_bits else adapter
     names = {"folder": str(folder)}
     exec(adapter if (Path(folder) / "adapter_config.json").exists() else whole, names)
     return names["model"], names["tokenizer"]

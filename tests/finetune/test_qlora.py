@@ -1,7 +1,6 @@
 """A base in 4 bits trains as under plain peft and bitsandbytes, is held in 4 bits, and is still verified."""
 
 import functools
-import re
 
 import peft
 import pytest
@@ -9,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from parallelx.models.four_bit import PackedWeight, packed_form
-from tests.finetune.documented import PAGE, load_as_documented
+from tests.finetune.documented import load_as_documented
 from tests.finetune.samples import SIZES, chat_tokenizer, save_model, write_rows
 from tests.finetune.scripts import assert_loads_as_trained, lora_losses
 from tests.helpers import check, failed_checks, passed
@@ -35,12 +34,6 @@ def in_4_bits(folder, dtype=torch.float32, **settings):
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=dtype)
 
 
-def load_qlora_as_documented(folder):
-    (lines,) = re.findall(r"```python\n(.*?)```", PAGE.with_name("qlora.md").read_text(), re.DOTALL)
-    exec(lines, names := {"folder": str(folder)})
-    return names["model"], names["tokenizer"]
-
-
 @slow
 @pytest.mark.sample("pp2")
 @pytest.mark.parametrize("layout", ["single", "dp2", "pp2", "dp2 parallel.zero=1", "cp2"])
@@ -52,7 +45,7 @@ def test_the_losses_are_those_of_peft_and_bitsandbytes_across_a_stop(tune, chat_
     make = functools.partial(adamw_8bit, lr=3e-3, min_8bit_size=64)
     assert result.output["losses"] == pytest.approx(lora_losses(in_4_bits(chat_model), chat_model, 6, make), rel=1e-4)
     assert check(result, "restored state").passed
-    assert_loads_as_trained(result, *load_qlora_as_documented(result.folder / "model"))
+    assert_loads_as_trained(result, *load_as_documented(result.folder / "model", in_4_bits=True))
     # Two blocks' matrices in 4.5 bits; and in float32 the embeddings, the head, the norms and the adapter.
     expected = 2 * 10240 * 4.5 / 8 + 4 * (2 * 260 * 32 + 5 * 32 + 2 * 8 * (4 * 64 + 3 * 96))
     held = [usage.parameter_bytes for usage in result.ranks]
@@ -108,7 +101,7 @@ def test_transposed_weights_and_a_merge(tune, tmp_path, is_stored):
 @breadth
 def test_with_dora_and_added_tokens_and_then_as_a_model(tune, chat_model):
     first = passed(tune(f"{QLORA} {PLAIN} adapter.use_dora=true data.add_tokens=[It] parallel=dp2 task.steps=3"))
-    assert_loads_as_trained(first, *load_qlora_as_documented(first.folder / "model"))
+    assert_loads_as_trained(first, *load_as_documented(first.folder / "model", in_4_bits=True))
     second = passed(tune(f"model={first.folder}/model {PLAIN} task.steps=1"))
     assert second.output["eval_losses"][0] == pytest.approx(first.output["eval_losses"][-1], rel=2e-5)
 
@@ -120,7 +113,7 @@ def test_a_classifiers_head_stays_out_of_4_bits(job, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "up", "label": 1}, {"text": "by", "label": 0}])
     data = f"data=dataset data.path={rows} data.eval_path={rows}"
     result = passed(job(f"model={base} task=finetune {QLORA} task.steps=2 task.lr=1e-2 {data}"))
-    model, tokenizer = load_qlora_as_documented(result.folder / "model")
+    model, tokenizer = load_as_documented(result.folder / "model", in_4_bits=True)
     loss = model(**tokenizer(["up", "by"], return_tensors="pt"), labels=torch.tensor([1, 0])).loss.item()
     assert loss == pytest.approx(result.output["eval_losses"][-1], rel=2e-5)
 

@@ -64,7 +64,7 @@ def test_generation_stops_at_the_token_that_ends_a_turn(job, tmp_path, overrides
 def test_an_adapter_keeps_its_classes_when_it_is_trained_further(job, tmp_path):
     run = kinds.prepare(kinds.classifier, tmp_path)
     first = passed(job(f"{run} adapter=lora"))
-    assert any("id2label" in note and "saved-models.md" in note for note in first.notes)
+    assert any("id2label" in note and "checkpoints.md" in note for note in first.notes)
     run = run.partition(" model.architecture")[0]
     second = passed(job(f"{run} adapter=lora adapter.path={first.folder}/model"))
     assert second.output["eval_losses"][0] == pytest.approx(first.output["eval_losses"][-1], rel=2e-5)
