@@ -108,14 +108,13 @@ class Export:
         reads_text = spec.model_class.main_input_name == "input_ids"
         if reads_text and self.tokenizer and len(self.tokenizer) > self._vocabulary:
             missed.append("vocab_size")
-        page = "saved-models"
         if spec.quantises_on_loading:
-            missed, page = [*missed, "quantization_config"], "qlora"
+            missed.append("quantization_config")
         if not missed:
             return []
         return [
             f"The adapter has its own {', '.join(dict.fromkeys(missed))}. peft's Auto classes would miss that, so load "
-            f"the base with model/{lora.BASE_CONFIG_FOLDER}/config.json, by the lines in docs/{page}.md."
+            f"the base with model/{lora.BASE_CONFIG_FOLDER}/config.json, by the lines in docs/checkpoints.md."
         ]
 
     @property
