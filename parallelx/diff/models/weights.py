@@ -83,8 +83,10 @@ def _lacks_update(one: Weight, other: Weight, dtype: torch.dtype = torch.float32
     """Whether one side's weight is the other's without its adapter, which a merge in `dtype` would have changed."""
     for adapted, plain in ((one, other), (other, one)):
         if adapted.base is not None and adapted.base.to(plain.values.dtype).equal(plain.values):
+            update = adapted.update
+            assert update is not None
             base = adapted.base.to(dtype)
-            merged = (base.float() + (adapted.values.float() - adapted.base.float())).to(dtype)
+            merged = (base.float() + update).to(dtype)
             return int((merged != base).sum()) >= _TELLING_CHANGES
     return False
 

@@ -60,7 +60,7 @@ class _Comparison:
         starts_alike = not is_first or compare_first_weights(pair, found)
         agrees = False
         drift = Drift.at(pair) if starts_alike and not self._has_parted else Drift()
-        self._has_parted = self._has_parted or self._has_overflowed(pair, rows, drift)
+        self._has_parted = self._has_parted or self._report_overflow(pair, rows, drift)
         if not self._has_parted:
             compare_modules(pair, rows, drift, found)
             if is_first:
@@ -75,8 +75,8 @@ class _Comparison:
                 found.note(f"From step {pair.number} on the rows differ, so gradients and updates were not compared.")
         self._is_first = False
 
-    def _has_overflowed(self, pair: StepPair, rows: list[RowPair], drift: Drift) -> bool:
-        """NaN and infinite gradients have no distance. In one run they are a difference, and in both a gap."""
+    def _report_overflow(self, pair: StepPair, rows: list[RowPair], drift: Drift) -> bool:
+        """Returns whether a gradient is NaN or infinite. In one run that gives `fail`, and in both `partial`."""
         places = {"A": pair.a.overflow_in(pair.one), "B": pair.b.overflow_in(pair.other)}
         labels = [label for label, place in places.items() if place]
         if len(labels) == 2:
