@@ -17,7 +17,7 @@ def _judge(module, name, folder):
     *("rope theta", "stop token", "no start token", "a space in the template", "a new norm, scaled"),
     *("keys of a compiled model", "merged with another alpha", "a quantised copy of other weights"),
     *("experts in bfloat16", "keys without effect", "merged in float16, and given first", "IA3, merged"),
-    "a slight adapter that was not merged",
+    *("a slight adapter that was not merged", "a slight adapter, merged with twice its alpha"),
 )
 @pytest.mark.parametrize("name", [*models.DIFFERENT, *models.EQUAL])
 def test_two_models(name, tmp_path):

@@ -7,6 +7,7 @@ import torch
 
 from parallelx.diff.findings import Differences
 from parallelx.diff.model import NamedModel
+from parallelx.diff.models.merging import along_update, lacks_update, other_scale, scale_in_words
 from parallelx.diff.models.quantised import is_quantised_copy
 from parallelx.diff.rounding import Likeness, Weight, likeness, precision_of
 from parallelx.jobs.reporting.text import count
@@ -20,8 +21,6 @@ from parallelx.verdict.reference.reference import dtype_name
 
 # Of an adapter's update, the share that a merge in 16 bits may lose without a note, and without `partial`.
 _UNREMARKABLE_LOSS, _MOST_LOST = 0.1, 0.5
-# A merge that changes fewer values than this might change none, if it were summed in another order.
-_TELLING_CHANGES = 16
 
 
 @dataclass
@@ -60,18 +59,20 @@ def _compare(name: str, a: NamedModel, b: NamedModel, verdict: WeightVerdict) ->
         verdict.seen[name] = f"its shape is {tuple(one.values.shape)} in A, and {tuple(other.values.shape)} in B"
         return
     own = verdict.likenesses[name] = likeness(one, other, (_precision(one, a), _precision(other, b)))
-    if own.kind in ("rounded", "last bit") and _lacks_update(one, other, own.dtype):
-        own = verdict.likenesses[name] = Likeness("different", math.inf)
-    if own.kind == "rounded" and (one.base is None) != (other.base is None):
-        adapted, merged = (one, other) if other.base is None else (other, one)
-        squared, along = _along_update(adapted, merged)
-        verdict.update, verdict.kept_update = verdict.update + squared, verdict.kept_update + along
+    if own.kind in ("rounded", "last bit") and (one.base is None) != (other.base is None):
+        adapted, merged, names = (one, other, "AB") if other.base is None else (other, one, "BA")
+        scale = 0.0 if lacks_update(one, other, own.dtype) else other_scale(adapted, merged, own.dtype)
+        if scale is not None:
+            verdict.likenesses[name], verdict.seen[name] = Likeness("different", math.inf), scale_in_words(scale, names)
+        elif own.kind == "rounded":
+            squared, along = along_update(adapted, merged)
+            verdict.update, verdict.kept_update = verdict.update + squared, verdict.kept_update + along
     if own.kind != "different":
         return
     # The other methods move each value to make up for the error in others, and may rescale the norms.
     is_opaque = any(each.quantisation and not is_bitsandbytes(each.quantisation) for each in (a, b))
     formats = [each.quantisation for each in (a, b) if each.is_packed(name)]
-    may_be_quantised = (formats or not (a.quantisation or b.quantisation)) and not _lacks_update(one, other)
+    may_be_quantised = (formats or not (a.quantisation or b.quantisation)) and not lacks_update(one, other)
     if is_opaque or (may_be_quantised and is_quantised_copy(one, other, formats)):
         verdict.quantised.append(name)
     else:
@@ -79,27 +80,8 @@ def _compare(name: str, a: NamedModel, b: NamedModel, verdict: WeightVerdict) ->
         verdict.seen[name] = None if verdict.seen else _merged_into_tie(name, a, b) or _explain(one, other)
 
 
-def _lacks_update(one: Weight, other: Weight, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether one side's weight is the other's without its adapter, which a merge in `dtype` would have changed."""
-    for adapted, plain in ((one, other), (other, one)):
-        if adapted.base is not None and adapted.base.to(plain.values.dtype).equal(plain.values):
-            update = adapted.update
-            assert update is not None
-            base = adapted.base.to(dtype)
-            merged = (base.float() + update).to(dtype)
-            return int((merged != base).sum()) >= _TELLING_CHANGES
-    return False
-
-
 def _precision(weight: Weight, model: NamedModel) -> torch.dtype:
     return precision_of(weight.values if weight.base is None else weight.base, lambda: model.precision)
-
-
-def _along_update(adapted: Weight, other: Weight) -> tuple[float, float]:
-    """The squared norm of the adapter's update, and its product with what the other weight adds to the same base."""
-    assert adapted.update is not None and adapted.base is not None
-    update = adapted.update
-    return norm_of(update) ** 2, float(((other.values.float() - adapted.base) * update).sum(dtype=torch.float64))
 
 
 def _merged_into_tie(name: str, a: NamedModel, b: NamedModel) -> str | None:
@@ -118,12 +100,10 @@ def _explain(one: Weight, other: Weight) -> str | None:
     for adapted, merged, names in ((one, other, "AB"), (other, one, "BA")):
         if adapted.base is None or (update := adapted.update) is None or not update.any():
             continue
-        squared, along = _along_update(adapted, merged)
+        squared, along = along_update(adapted, merged)
         left = merged.values.float() - adapted.base.to(merged.values.dtype) - along / squared * update
         if norm_of(left) < 0.5 * norm_of(first - second):
-            if abs(along) < 0.02 * squared:
-                return f"{names[1]} has the base's weight, without what {names[0]}'s adapter adds"
-            return f"{names[1]} has {along / squared:.3g} times what {names[0]}'s adapter adds, as with another alpha"
+            return scale_in_words(along / squared, names)
     if first.ndim == 2 and first.shape == second.T.shape and norm_of(first - second.T) < 0.1 * norm_of(first - second):
         return "it is transposed"
     changed = int((first != second).sum())

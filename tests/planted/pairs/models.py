@@ -163,6 +163,15 @@ def _slight_and_not_merged(folder):
     return ["adapter", "base"]
 
 
+def _slight_with_alpha(alpha, base_dtype):
+    return merged(
+        lambda used: set_keys(used / "adapter_config.json", lora_alpha=alpha),
+        dtype=torch.bfloat16,
+        base=lambda: model().to(base_dtype),
+        lora_alpha=0.05,
+    )
+
+
 def _as_mistral(folder: Path):
     set_keys(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=None)
 
@@ -248,6 +257,12 @@ DIFFERENT = {
     "merged with another alpha": Pair(
         merged(lambda used: set_keys(used / "adapter_config.json", lora_alpha=8), dtype=torch.bfloat16),
         *("weights", _QUERY, r"0\.(5|49)\d* times what A's adapter adds"),
+    ),
+    "a slight adapter, merged with twice its alpha": Pair(
+        _slight_with_alpha(0.1, torch.bfloat16), "weights", _QUERY, r"has (2|2\.0\d|1\.9\d) times what A's"
+    ),
+    "a slight adapter, merged with half its alpha after a cast": Pair(
+        _slight_with_alpha(0.025, torch.float32), "weights", _QUERY, r"has 0\.(5|49)\d* times what A's"
     ),
     "merged into tied embeddings": Pair(
         merged(base=lambda: model(tie_word_embeddings=True), target_modules=["embed_tokens"]),
