@@ -191,7 +191,8 @@ class Train(Task):
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]
         run.runner.set_training(True)
-        return {"step": Timed(lambda: run.runner.train_step(batch), batch_tokens(batch), batch_rows(batch))}
+        examples = batch_rows(batch) // self.config.data.rows_together
+        return {"step": Timed(lambda: run.runner.train_step(batch), batch_tokens(batch), examples)}
 
     def output(self, job: Job, observation: Observation) -> dict[str, Any]:
         return {"losses": observation.values[LOSS]}

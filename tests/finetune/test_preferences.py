@@ -170,8 +170,10 @@ def test_what_does_not_go_together_is_refused(dpo, overrides, words):
         dpo(overrides)
 
 
-def test_the_result_counts_the_batch_in_pairs(dpo):
-    assert dpo("dry_run=true").config["task"]["batch_size"] == 3
+def test_the_result_counts_the_batch_and_the_speed_in_pairs(dpo):
+    result = dpo("task.steps=1 verify=false")
+    assert result.config["task"]["batch_size"] == 3
+    assert result.metrics["examples_per_second"] * result.metrics["step_seconds"] == pytest.approx(3)
 
 
 def test_a_subclass_whose_code_would_not_run_is_refused():

@@ -223,7 +223,9 @@ def test_keys_that_would_be_ignored_are_refused(job, overrides, message):
         job(overrides)
 
 
-def test_the_result_has_the_batch_size_that_was_set_although_a_row_is_skipped(tune, tmp_path):
+@pytest.mark.parametrize("task", ["finetune", "train"])
+def test_the_result_has_the_batch_size_that_was_set_although_a_row_is_skipped(tune, tmp_path, task):
     long = [{"role": "user", "content": "why " * 200}, {"role": "assistant", "content": "because"}]
     write_rows(tmp_path / "chat.jsonl", [{"messages": each} for each in [long, *conversations(7)]])
-    assert tune("task.seq_len=128 data.shuffle=false dry_run=true").config["task"]["batch_size"] == 4
+    result = tune(f"task={task} task.seq_len=128 data.shuffle=false dry_run=true")
+    assert (result.config["task"]["name"], result.config["task"]["batch_size"]) == (task, 4)

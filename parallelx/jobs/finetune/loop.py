@@ -160,7 +160,8 @@ class Trainer:
             margins = self.preferences.margins(drawn.batch)
             report.step.reward_margin, report.step.reward_accuracy = margin_and_accuracy(margins)
         if not verifier.window:
-            report.seconds, report.tokens, report.rows = seconds, drawn.tokens, batch_rows(drawn.batch)
+            report.seconds, report.tokens = seconds, drawn.tokens
+            report.rows = batch_rows(drawn.batch) // self.job.config.data.rows_together
             report.step.tokens_per_second = drawn.tokens / seconds or None
             journal.starved_seconds += starved_seconds() - starved_before
         journal.position, journal.checksums = dataclasses.asdict(drawn.position), {}

@@ -70,10 +70,8 @@ def prepare(
     if job.trains and batch_norms(meta_model):
         notes.append("Batch norm uses its running statistics, in the reference too, as batch statistics vary by rank.")
     example = job.workload.prompts or job.workload.example
-    rows = batch_rows(example) // config.data.rows_together
-    if config.task.traits.keeps_checkpoints:
-        # A run's first batch may be short of a row that has no targets.
-        rows = task_of(config).shape()[0]
+    # Not the first batch's own size, which is smaller if a row was skipped.
+    rows = batch_rows(example) if job.workload.prompts else task_of(config).shape()[0]
     shown = config.task.model_copy(update={"batch_size": rows})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
