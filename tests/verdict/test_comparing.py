@@ -83,6 +83,9 @@ def test_one_noisy_gradient_says_so_and_widens_no_other_limit():
     ours = {name: value.clone for name, value in truth.items()}
     verdict = judge_gradients(ours, truth, noisy, FINE)
     assert (verdict.check.passed, verdict.too_noisy) == (True, ["0"])
+    # The line shows a parameter that was decided, although the noisy one is nearer to its limit.
+    ours["0"] = noisy["0"].clone
+    assert judge_gradients(ours, truth, noisy, FINE).check.limit < FINE.too_noisy
     ours["5"] = (truth["5"] * 1.001).clone
     assert judge_gradients(ours, truth, noisy, FINE).check.where == "5"
 

@@ -274,7 +274,7 @@ def _memory(result: Result) -> list[str]:
     if len(result.ranks) > MAX_RANKS:
         lines.append(f"and {text.count(len(result.ranks) - MAX_RANKS, 'rank')} with no higher peak")
     if lines and (predicted := labels.metric(result, "predicted_peak_memory_bytes")):
-        lines.append(f"predicted peak {text.size(predicted)}")
+        lines.append(f"predicted peak {text.size(predicted)}{', without verification' if result.verifications else ''}")
     if lines and (reference := labels.metric(result, "reference_peak_memory_bytes")):
         lines.append(f"unsplit model: peak {text.size(reference)}")
     return lines

@@ -107,7 +107,7 @@ def judge_gradients(
         if likeness:
             check.detail += f"; {likeness}"
     else:
-        check.detail = f"{len(scales)} parameters"
+        check.detail = f"{len(scales)} parameter tensors"
         if too_noisy:
             check.detail += f", {len(too_noisy)} with too much rounding error to decide"
         check.decided = len(too_noisy) < len(scales)
