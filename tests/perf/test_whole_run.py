@@ -7,8 +7,11 @@ import pytest
 from safetensors.torch import load_file
 
 from parallelx.jobs.handoff import Sealed, Trial
+from parallelx.jobs.perf.estimating import speed
+from parallelx.jobs.perf.estimating.forecast import Forecast
 from parallelx.jobs.perf.estimating.totals import step_tokens
 from parallelx.jobs.phases import rank
+from parallelx.jobs.phases.cost import verdict_cost
 from parallelx.jobs.reporting.terminal import show_result
 from parallelx.verdict.reference.budget import ReferenceBudget
 from tests.data.samples import resolved, save_text_model
@@ -90,3 +93,19 @@ def test_the_checkpoint_has_the_predicted_bytes(tiny, overrides):
     checkpoint = folder / ("checkpoints/step-1" if "finetune" in overrides else "model")
     files = [path for path in checkpoint.rglob("*.safetensors") if path.stem != "generators"]
     assert predicted == sum(tensor.nbytes for path in files for tensor in load_file(path).values())
+
+
+def test_verifying_takes_more_steps_on_a_processor_that_is_faster_in_16_bits():
+    job, meta_model = unplanned(f"{LLAMA.replace('hardware=h100', 'device=cpu')} task=finetune task.steps=8")
+    forecast = Forecast(job, meta_model, process_bytes=0, on_cluster=False)
+    job.plan = forecast.plan()
+    prediction = forecast.predict(job.plan)
+
+    def steps(measure):
+        with mock.patch.object(speed, "measured_once", side_effect=measure):
+            return verdict_cost(job, meta_model, forecast, prediction).steps
+
+    even = steps(lambda facts, _: [1e11, 3e10, 5e-6])
+    assert steps(lambda facts, _: [4e11 if "bfloat16" in facts else 1e11, 3e10, 5e-6]) > 2 * even
+    # Without a cache to write to, nothing is measured.
+    assert steps(PermissionError) == even

@@ -1,5 +1,6 @@
 """Predicts what verifying a job will cost, from a trace of its model on stand-in weights."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from parallelx.config.schema import HardwareConfig
 from parallelx.jobs.components import task_of
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.estimating.forecast import Forecast
@@ -125,7 +127,7 @@ class _Estimate:
         on_device = on_host / near if is_cpu else held + max(alone, each[0])
 
         replay = self._replay_steps(job, first)
-        own = _RECORDED_STEP * self._slowness(job.config.dtype)
+        own = _RECORDED_STEP * self._slowness(job.config.dtype, fastest_kernels=job.config.fastest_kernels)
         # The first step is replayed by module too. A forward before it and an evaluation at the end make one more.
         total, later = 2 * (own + replay) + _BY_MODULE * replay, None
         if is_run:
@@ -138,16 +140,28 @@ class _Estimate:
     def _replay_steps(self, job: Job, budget: ReferenceBudget, judges: int = 1) -> float:
         """How long the truth and the noise run take over the batch. On CPU a judge has the cores of all ranks."""
         devices = 1 if job.device_type == "cpu" else job.config.parallel.world_size / judges
-        computing = devices * (self._slowness(budget.widest) + self._slowness(job.config.dtype))
+        # The reference has torch's own kernels, but like the ranks it avoids the slow 16-bit ones.
+        dtypes = budget.widest, job.config.dtype
+        computing = devices * sum(self._slowness(each, fastest_kernels="16" in each) for each in dtypes)
         parts = math.ceil(len(job.workload.example["labels"]) / judges / (budget.rows_at_once or math.inf)) or 1
         reads = 2 * (2 * parts if budget.is_streamed else 1)
         seconds = reads * job.parameters * self.job.weight_dtype.itemsize / _BYTES_PER_SECOND
         return computing + seconds / (self.forecast.step_seconds or math.inf)
 
-    def _slowness(self, dtype: str) -> float:
+    def _slowness(self, dtype: str, *, fastest_kernels: bool) -> float:
         """A step's time in this dtype, over the job's."""
         config, device = self.job.config, self.job.device_type
-        return rates_of(config, device).flops / rates_of(config.model_copy(update={"dtype": dtype}), device).flops
+
+        def on(hardware: HardwareConfig) -> float:
+            own = config.model_copy(update={"hardware": hardware})
+            other = own.model_copy(update={"dtype": dtype, "fastest_kernels": fastest_kernels})
+            return rates_of(own, device).flops / rates_of(other, device).flops
+
+        if device == "cpu" and not config.hardware.is_described:
+            # Only some processors are faster in 16 bits. The measurement needs a cache that can be written.
+            with contextlib.suppress(OSError):
+                return on(HardwareConfig(name="measured"))
+        return on(config.hardware)
 
     def _recorded_bytes(self, job: Job) -> float:
         """What all ranks record of one step's modules: outputs, and their gradients."""
