@@ -31,6 +31,14 @@ def test_layouts(tiny, overrides):
     assert passed(tiny(f"@llama {QUICK} {overrides}")).metrics["graph_breaks"] == 0
 
 
+@pytest.mark.sample("parallel=single")
+@pytest.mark.parametrize("overrides", ["parallel=single", "parallel=tp2", "parallel=dp2 adapter=lora"])
+def test_a_whole_model_is_not_compiled_again_for_each_step(tiny, overrides):
+    job = f"@llama {QUICK} {overrides} task=train task.steps=3 compile.whole=true model.config.num_hidden_layers=1"
+    # A training step, and the forwards without gradients before and after the steps.
+    assert passed(tiny(f"{job} measure.repeats=1")).metrics["compiled_graphs"] == 3
+
+
 def test_blocks_that_choose_their_kernels_share_a_graph(tiny):
     wide = "model.config.hidden_size=256 model.config.intermediate_size=256"
     assert passed(tiny(f"@llama {QUICK} {wide} task=forward")).metrics["compiled_graphs"] == 1

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,6 +39,8 @@ class ChunkedLoss:
     def __init__(self, model: nn.Module, plan: TensorPlan | None, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
         self._head = chunkable_head(model)
+        # One object for all steps: a model that is compiled whole would compile anew for each new `forward`.
+        self._lazy_forward = self._forward
         self._cut: Cut | None = None
         if plan and self._head:
             for name, cut in plan.cuts().items():
@@ -63,10 +64,9 @@ class ChunkedLoss:
         if not self._can_chunk():
             yield
             return
-        self._plain_forward = self._head.forward
-        forward = functools.partial(self._forward, most_targets)
+        self._plain_forward, self._most_targets = self._head.forward, most_targets
         # Before FSDP's hook, which frees the head's weight.
-        with replace_forward(self._head, forward), self._model.register_forward_hook(_finish, prepend=True):
+        with replace_forward(self._head, self._lazy_forward), self._model.register_forward_hook(_finish, prepend=True):
             yield
 
     def _can_chunk(self) -> bool:
@@ -77,7 +77,7 @@ class ChunkedLoss:
         has_own_forward = (self._head.forward, type(self._head).forward) != self._accepted
         return not (LOSS_FUNCTION in vars(inner) or has_users_hooks(self._model) or has_own_forward)
 
-    def _forward(self, most_targets: Callable[[], int | None], input: torch.Tensor) -> torch.Tensor:
+    def _forward(self, input: torch.Tensor) -> torch.Tensor:
         head, device = self._head, input.device.type
         # Chunking allocates a whole weight gradient, which is larger than a short micro-batch's logits.
         is_deferred = self._mesh.pipeline.size > 1 and vars(head).get("deferred_grads")
@@ -90,7 +90,7 @@ class ChunkedLoss:
         collectives = self._collectives
         first = cut.ranges[collectives.rank if collectives else 0][0][0]
         peers = collectives.group if collectives else None
-        settings = HeadSpec(dtype, first, max(cut.widths), peers, self._mesh.matmul, most_targets=most_targets())
+        settings = HeadSpec(dtype, first, max(cut.widths), peers, self._mesh.matmul, most_targets=self._most_targets())
         return LazyLogits.of(_HeadCall(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
 
 
