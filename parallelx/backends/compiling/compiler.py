@@ -18,6 +18,7 @@ from parallelx.backends.kept_cache import KeptCache
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
+from parallelx.parallel.matmul.in_graphs import use_in_graphs
 from parallelx.parallel.matmul.kernels import stream_count
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.scopes import temporarily
@@ -59,6 +60,9 @@ class Compiler:
         dynamo.configure(len(self.blocks), ranks_must_agree=mesh.tensor.size > 1)
         if mesh.matmul.is_traced:
             dynamo.limit_fused_loops(stream_count(job.weight_dtype.itemsize))
+        # A mode of inductor tunes its own kernels, and a decoding step has too few rows to gain.
+        if self._settings.name == "inductor" and not self._settings.mode and job.workload.prompts is None:
+            use_in_graphs(mesh.matmul)
         self._stopwatch = dynamo.Stopwatch(self._settings.timeout)
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))

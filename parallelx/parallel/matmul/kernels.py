@@ -127,6 +127,8 @@ class MatmulKernels:
         self.chooses = chooses
         # Whether inductor compiles the decoding steps, and so writes the matmuls of one row.
         self.is_traced = False
+        # Whether other compiled graphs call the chosen kernels.
+        self.is_in_graphs = False
         self.chosen: dict[MatmulClass, str] = {}
         self._kernels: dict[tuple, Kernel] = {}
 

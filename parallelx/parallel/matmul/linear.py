@@ -9,6 +9,7 @@ from torch import nn
 from parallelx.models.structure import output_dim
 from parallelx.parallel.matmul import MatmulKernels
 from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads, can_defer
+from parallelx.parallel.matmul.in_graphs import chosen_mm
 from parallelx.parallel.matmul.kernels import traced_matvec
 from parallelx.utils.lazy import whole
 
@@ -21,7 +22,10 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     """Apply a linear layer, at whatever width its weight has. Conv1D's weight is `transposed`."""
     weight = layer.weight
     if torch.compiler.is_compiling():
-        return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "matmul", _DEFAULT))
+        kernels = getattr(layer, "matmul", _DEFAULT)
+        if kernels.is_in_graphs and kernels.may_choose_for(weight):
+            return _in_graph(input, weight if transposed else weight.T, bias)
+        return _traced(input, weight.T if transposed else weight, bias, kernels)
     state, trains = layer.__dict__, torch.is_grad_enabled()
     # torch's default was chosen for this shape. Looking that up again would take a tenth of a token's time.
     if not trains and state.get(DEFAULT_SHAPE) == input.shape:
@@ -55,6 +59,13 @@ def _with_own_bias(layer: Any, unpatched: Any, transposed: bool, input: torch.Te
     if type(layer).forward is not unpatched:
         return type(layer).forward(layer, input)
     return linear(layer, input, layer.bias, transposed=transposed)
+
+
+def _in_graph(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        input, matrix = (each.to(torch.get_autocast_dtype("cpu")) for each in (input, matrix))
+    output = chosen_mm(input.reshape(-1, input.shape[-1]), matrix).view(*input.shape[:-1], matrix.shape[1])
+    return output if bias is None else output + bias.to(output.dtype)
 
 
 def _traced(
