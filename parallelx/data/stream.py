@@ -7,6 +7,7 @@ import itertools
 import math
 import pickle
 import random
+import statistics
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,9 +21,12 @@ from parallelx.data.examples import Example
 from parallelx.data.position import DataPosition
 from parallelx.data.sources import Prompts, Source
 from parallelx.errors import UserError
+from parallelx.utils import progress
 
 # An encoded example, or a part of one, and the place in the data after it.
 _Document = tuple[Encoded, DataPosition]
+# Further epochs are taken to have the mean of these ones' batches.
+_MOST_COUNTED_EPOCHS = 32
 
 
 @dataclass
@@ -78,12 +82,28 @@ class BatchStream:
             end = yield from self._epoch(start)
             start = _next_epoch(end)
 
-    def batches_in_an_epoch(self) -> int:
-        """Count an epoch's batches. This reads all rows, and encodes them too if they are packed."""
+    def batches_in(self, epochs: float) -> int:
+        """Count the batches of these epochs. Each has an order of its own, and so may pack or skip other rows."""
+        counts = [self._count(epoch) for epoch in range(min(math.ceil(epochs), _MOST_COUNTED_EPOCHS))]
+        whole = counts[: math.floor(epochs)]
+        rest = counts[len(whole) :] or counts
+        return math.ceil(round(sum(whole) + (epochs - len(whole)) * statistics.fmean(rest), 6))
+
+    def _count(self, epoch: int) -> int:
+        """Without packing, only each batch's rows up to the first with a target need encoding."""
         if self.packs_with is not None:
-            return sum(1 for _ in self.once())
-        examples = self.encoder.reader(self.source).examples()
-        return math.ceil(sum(not self.encoder.is_unlabelled(example) for example in examples) / self.rows)
+            start = DataPosition(epoch=epoch)
+            return sum(1 for _ in self._batches(self._epoch(start), start))
+        rows = (row for row in enumerate(self._examples(epoch)) if not self.encoder.is_unlabelled(row[1]))
+        count = 0
+        while batch := list(itertools.islice(rows, self.rows)):
+            progress.report()
+            encoded = (self.encoder.encode(example, self._generator(epoch, row)) for row, example in batch)
+            count += not all(each.is_skipped for each in encoded)
+        return count
+
+    def _generator(self, epoch: int, row: int) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {epoch} {row}".encode()))
 
     def _epoch(self, start: DataPosition, most_rows: int | None = None) -> Generator[_Document, None, DataPosition]:
         examples = itertools.islice(self._examples(start.epoch), most_rows)
@@ -94,13 +114,12 @@ class BatchStream:
             position = _after(position, example)
         if (position.rows, position.checksum) != (start.rows, start.checksum) or not _has_same_files(position, start):
             raise self._changed()
-        generator = torch.Generator()
         has_targets = start.rows > 0
         if start.parts:
-            parts = _with_positions(self.encoder.split(example, generator), position)
+            parts = _with_positions(self.encoder.split(example, self._generator(start.epoch, start.rows - 1)), position)
             yield from itertools.islice(parts, start.parts, None)
         for example in examples:
-            generator.manual_seed(zlib.crc32(f"{self.seed} {position.epoch} {position.rows}".encode()))
+            generator = self._generator(position.epoch, position.rows)
             if self.packs_with is None:
                 encoded = iter([self.encoder.encode(example, generator)])
             else:
@@ -123,7 +142,7 @@ class BatchStream:
         rows: list[list[Encoded]] = []
         for encoded, after in documents:
             if encoded.is_skipped:
-                # A row found empty only by encoding keeps its place, so that batches can be counted without encoding.
+                # A row found empty only by encoding keeps its place, so that counting batches needs little of it.
                 if encoded.tensors and self.packs_with is None and not self.fills:
                     rows.append([])
             elif self.packs_with is not None and (room := self._row_with_room(rows, encoded)):

@@ -1,7 +1,6 @@
 """A real training run. `jobs/finetune/` runs it; this is the part that preparing a job needs."""
 
 import itertools
-import math
 from typing import Any
 
 from parallelx.data.inputs import Inputs
@@ -39,7 +38,7 @@ class Finetune(Train):
             next(inputs.stream(rows, length, evaluation=True).once())
         if total is None:
             progress.report("counting the rows")
-            total = math.ceil(round((self.settings.epochs or 1) * stream.batches_in_an_epoch(), 6))
+            total = stream.batches_in(self.settings.epochs or 1)
         return Workload([each.batch for each in drawn], total_steps=total, first_batch_tokens=drawn[0].tokens)
 
     def check_settings(self, job: Job, meta_model: Any) -> None:

@@ -62,6 +62,17 @@ def test_rows_that_are_cut_or_have_nothing_to_learn_are_counted(stream):
         next(stream(["a", "b"]).endless(DataPosition()))
 
 
+@pytest.mark.parametrize("packs_with", [None, 0])
+@pytest.mark.parametrize("shuffle_bytes", [0, 1e6])
+def test_epochs_are_counted_exactly_although_whole_batches_have_nothing_to_learn(stream, shuffle_bytes, packs_with):
+    made = stream([*"abcdefghijklmnopqrstuvwxyz", *LINES[:9]], 12, shuffle_bytes=shuffle_bytes, packs_with=packs_with)
+    epochs = [each.position.epoch for each in itertools.islice(made.endless(DataPosition()), 60)]
+    for whole in range(1, 6):
+        assert made.batches_in(whole) == epochs.index(whole)
+    assert made.batches_in(2.5) == epochs.index(2) + -(-epochs.count(2) // 2)
+    assert made.batches_in(1000) == pytest.approx(1000 * made.batches_in(32) / 32, abs=1)
+
+
 @torch.no_grad()
 def test_packing_changes_no_documents_loss(stream):
     model = whole_model(twin_spec("llama"), torch.float32)
