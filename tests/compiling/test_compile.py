@@ -31,8 +31,10 @@ def test_layouts(tiny, overrides):
     assert passed(tiny(f"@llama {QUICK} {overrides}")).metrics["graph_breaks"] == 0
 
 
-@pytest.mark.sample("parallel=single")
-@pytest.mark.parametrize("overrides", ["parallel=single", "parallel=tp2", "parallel=dp2 adapter=lora"])
+@pytest.mark.sample("parallel=tp2 *")
+@pytest.mark.parametrize(
+    "overrides", ["parallel=single", "parallel=tp2 model.config.pad_token_id=0", "parallel=dp2 adapter=lora"]
+)
 def test_a_whole_model_is_not_compiled_again_for_each_step(tiny, overrides):
     job = f"@llama {QUICK} {overrides} task=train task.steps=3 compile.whole=true model.config.num_hidden_layers=1"
     # A training step, and the forwards without gradients before and after the steps.

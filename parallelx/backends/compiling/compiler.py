@@ -18,6 +18,7 @@ from parallelx.backends.kept_cache import KeptCache
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
+from parallelx.parallel.matmul.deferred_weight_grads import keep_gradients_dense
 from parallelx.parallel.matmul.in_graphs import use_in_graphs
 from parallelx.parallel.matmul.kernels import stream_count
 from parallelx.parallel.mesh import Mesh
@@ -67,6 +68,8 @@ class Compiler:
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))
         self._compile_model(model)
+        if self._is_whole:
+            keep_gradients_dense(model)
         self._kept: KeptCache | None = None
         if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
             self._kept = KeptCache.keep(model, self.expect_prompt)

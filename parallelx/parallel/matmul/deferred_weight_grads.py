@@ -18,6 +18,7 @@ from parallelx.parallel.matmul import MatmulKernels
 from parallelx.utils.scopes import temporarily
 
 _ENOUGH_ROWS = 512
+_STAYS_DENSE = "_gradient_stays_dense"
 
 
 class DeferredWeightGrads:
@@ -54,7 +55,7 @@ class DeferredWeightGrads:
             embedding
             for embedding in self._embeddings
             if can_defer(embedding.weight) and embedding.weight.is_cpu
-            if not (embedding.sparse or embedding.scale_grad_by_freq)
+            if not (embedding.sparse or embedding.scale_grad_by_freq or _STAYS_DENSE in vars(embedding))
         ]
         try:
             self._switch(sparse, on=True)
@@ -107,6 +108,13 @@ class DeferredWeightGrads:
             layer.__dict__["deferred_grads"] = self if on else None
         for embedding in embeddings:
             embedding.sparse = on
+
+
+def keep_gradients_dense(model: nn.Module) -> None:
+    """For a model whose embeddings are compiled. A sparse gradient's size would depend on the tokens."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            vars(module)[_STAYS_DENSE] = True
 
 
 def can_defer(weight: torch.Tensor) -> bool:
