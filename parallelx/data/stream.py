@@ -25,7 +25,7 @@ from parallelx.utils import progress
 
 # An encoded example, or a part of one, and the place in the data after it.
 _Document = tuple[Encoded, DataPosition]
-# Further epochs are taken to have the mean of these ones' batches.
+# Later epochs are not read. Each counts as the mean of those that were.
 _MOST_COUNTED_EPOCHS = 32
 
 
@@ -90,7 +90,7 @@ class BatchStream:
         return math.ceil(round(sum(whole) + (epochs - len(whole)) * statistics.fmean(rest), 6))
 
     def _count(self, epoch: int) -> int:
-        """Without packing, only each batch's rows up to the first with a target need encoding."""
+        """Count one epoch's batches. Without packing, a batch is encoded only up to its first row with a target."""
         if self.packs_with is not None:
             start = DataPosition(epoch=epoch)
             return sum(1 for _ in self._batches(self._epoch(start), start))
@@ -142,7 +142,7 @@ class BatchStream:
         rows: list[list[Encoded]] = []
         for encoded, after in documents:
             if encoded.is_skipped:
-                # A row found empty only by encoding keeps its place, so that counting batches needs little of it.
+                # A row found empty only by encoding keeps its place, so that `_count` need not encode every row.
                 if encoded.tensors and self.packs_with is None and not self.fills:
                     rows.append([])
             elif self.packs_with is not None and (room := self._row_with_room(rows, encoded)):
